@@ -1,0 +1,50 @@
+# Every target makes the environment it needs.
+PYTHON ?= python3
+TORCH ?= torch==2.13.0
+DEVICE ?= npu
+BIN := .venv/bin
+FRAMEWORKS := .envs/frameworks
+
+.PHONY: demo test test-slow test-versions test-frameworks lint soak bench one-iter
+
+demo: .venv/.demo
+	$(BIN)/python examples/demo.py
+
+test: .venv/.test .venv/.plot
+	$(BIN)/python -m pytest -n 2 $(ARGS)
+
+test-slow: .venv/.test
+	$(BIN)/python -m pytest -m slow $(ARGS)
+
+test-versions:
+	ci/test-versions $(VERSIONS)
+
+test-frameworks: $(FRAMEWORKS)/.ready
+	$(FRAMEWORKS)/bin/python -m pytest -o addopts= tests/frameworks $(ARGS)
+
+lint: .venv/.lint .venv/.test .venv/.plot
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+soak: .venv/.test
+	$(BIN)/python -m tests.soak $(ARGS)
+
+bench: .venv/.bench
+	$(BIN)/python -m benchmarks $(ARGS)
+
+one-iter: $(FRAMEWORKS)/.ready
+	$(FRAMEWORKS)/bin/devloader one-iter --device $(DEVICE) --suite ci/models.toml $(ARGS)
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+# One stamp for each installed extra.
+.venv/.%: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet '$(TORCH)' --editable '.[$*]'
+	touch $@
+
+$(FRAMEWORKS)/.ready: pyproject.toml ci/frameworks.txt
+	$(PYTHON) -m venv $(FRAMEWORKS)
+	$(FRAMEWORKS)/bin/python -m pip install --quiet --requirement ci/frameworks.txt --editable '.[test]'
+	touch $@

@@ -1,0 +1,5 @@
+import sys
+
+from devloader.cli import main
+
+sys.exit(main())

@@ -1,0 +1,36 @@
+"""The `devloader` command. Each subcommand is a module with `add_arguments(parser)` and `main(args)`."""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import sys
+from collections.abc import Sequence
+
+from devloader.errors import SettingError
+
+_COMMANDS = {
+    "run": ("devloader.run.command", "run an unmodified script on devloader"),
+    "one-iter": ("devloader.one_iter.command", "train one step on a baseline and on a device, and compare the two"),
+    "doctor": ("devloader.doctor.command", "check torch, the vendors' plugins and the loader on this host"),
+    "compare": ("devloader.reports.command", "show what changed between two run reports"),
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if argv is None else argv)
+    parser = argparse.ArgumentParser(prog="devloader", description="Tools built on the devloader DataLoader.")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for name, (home, summary) in _COMMANDS.items():
+        command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        # Only the chosen module is imported: `doctor` must work where importing torch does not.
+        if words[:1] == [name]:
+            module = importlib.import_module(home)
+            module.add_arguments(command)
+            command.set_defaults(main=module.main)
+    args = parser.parse_args(words)
+    try:
+        status: int = args.main(args)
+    except SettingError as error:
+        parser.exit(2, f"devloader: {error}\n")
+    return status

@@ -1,0 +1,9 @@
+"""The warning and error types that every layer shares."""
+
+
+class DevloaderWarning(UserWarning):
+    """The category of all of devloader's warnings."""
+
+
+class SettingError(ValueError):
+    """An environment variable holds a value that means nothing."""
