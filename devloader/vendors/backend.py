@@ -1,0 +1,169 @@
+"""What devloader asks of a vendor. The defaults suit any module shaped like `torch.cuda`."""
+
+from __future__ import annotations
+
+import importlib
+import importlib.util
+import os
+import sys
+from contextlib import AbstractContextManager, contextmanager
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from devloader.vendors.card import Card
+from devloader.vendors.hardware import Evidence, Signs, look_for
+
+if TYPE_CHECKING:
+    from collections.abc import Callable, Iterator
+
+    from packaging.version import Version
+
+AUTOLOAD = "TORCH_DEVICE_BACKEND_AUTOLOAD"
+
+
+class DeviceError(RuntimeError):
+    """A device or vendor that was asked for cannot be used."""
+
+
+class Status(NamedTuple):
+    """Whether a vendor can be used, and why."""
+
+    usable: bool
+    reason: str
+    broken: bool = False  # its plugin or runtime raised
+    absent: bool = False  # nothing suggests that this host was meant to use it
+
+
+class Backend:
+    """One vendor. It holds no state, so it stays right while plugins are imported and torch is patched."""
+
+    name = ""
+    title = ""  # the product, for messages
+    plugin = ""  # the module to import; empty where torch has the support built in
+    distribution = ""  # the plugin's name for pip
+    signs = Signs()
+    visibility: tuple[str, ...] = ()  # the variables that hide its cards
+    toolkit_hint = "Install the vendor's driver and toolkit"
+    card_type = Card
+
+    # What a vendor's file may override.
+
+    def runtime(self) -> Any:
+        """`torch.cuda` or its like. None until the plugin is imported."""
+        import torch
+
+        return getattr(torch, self.name, None)
+
+    def device_type(self) -> str:
+        """The name that torch is given for this vendor's devices."""
+        return self.name
+
+    def answers_to(self, device_type: str) -> bool:
+        return device_type == self.name
+
+    def device_count(self) -> int | None:
+        """The visible cards, counted without spoiling fork where that can be done. None: some, number unknown."""
+        runtime = self.runtime()
+        return int(runtime.device_count()) if runtime.is_available() else 0
+
+    def can_pin(self) -> bool:
+        return True
+
+    def current_index(self) -> int:
+        runtime = self.runtime()
+        return int(runtime.current_device()) if hasattr(runtime, "current_device") else 0
+
+    def select(self, index: int) -> AbstractContextManager[object]:
+        # The vendor's own guard goes back without making a context on the previous card, which set_device would.
+        guard: Callable[[int], AbstractContextManager[object]] = getattr(self.runtime(), "device", self._switched_to)
+        return guard(index)
+
+    def torch_needed(self, plugin: Version) -> tuple[int, ...]:
+        """How torch's version must begin for this release of the plugin. Empty if its number does not say."""
+        return ()
+
+    # The same for all vendors.
+
+    def card(self, index: int | None = None) -> Card:
+        """The card `index`, or the current one. This may start the runtime, so call it after forking."""
+        return self.card_type(self, self.current_index() if index is None else index)
+
+    def hardware(self) -> Evidence:
+        return look_for(self.signs)
+
+    def imported(self) -> bool:
+        return sys.modules.get(self.plugin) is not None
+
+    def installed(self) -> bool:
+        package = self.plugin.partition(".")[0]
+        return sys.modules.get(package) is not None or importlib.util.find_spec(package) is not None
+
+    def visibility_settings(self) -> list[str]:
+        return [f"{name}={os.environ[name]!r}" for name in self.visibility if name in os.environ]
+
+    def probe(self, load: bool | None = None) -> Status:
+        """Never raises. `load` says whether to import the plugin; by default, only where its hardware is present."""
+        if load is None:
+            load = bool(self.hardware())
+        if load and self.plugin and not self.imported() and self.installed():
+            try:
+                _import_plugin(self.plugin)
+            except (Exception, SystemExit) as error:
+                return Status(False, f"importing {self.plugin} raised {describe(error)}", broken=True)
+        try:
+            return self.status()
+        except Exception as error:
+            return Status(False, f"counting its devices raised {describe(error)}", broken=True)
+
+    def status(self) -> Status:
+        if self.runtime() is None:
+            return self._without_runtime()
+        count = self.device_count()
+        owner = self.plugin or "torch"
+        if count is None:
+            return Status(True, f"{owner} is imported")
+        if count > 0:
+            return Status(True, f"{owner} sees {count} {self.title} device{'s' * (count > 1)}")
+        reason = f"{owner} sees no {self.title} device"
+        if settings := self.visibility_settings():
+            reason += f" with {' and '.join(settings)}"
+        return Status(False, reason, absent=not (self.plugin or self.hardware()))
+
+    def _without_runtime(self) -> Status:
+        if not self.plugin:
+            return Status(False, f"this torch has no support for {self.name!r}", absent=True)
+        if self.imported():
+            return Status(False, f"{self.plugin} is imported but did not register its device with torch", broken=True)
+        if not self.hardware():
+            return Status(False, f"{self.plugin} is not imported and no {self.title} hardware was found", absent=True)
+        state = "imported" if self.installed() else "installed"
+        return Status(False, f"the host has {self.title} hardware ({self.hardware()}) but {self.plugin} is not {state}")
+
+    @contextmanager
+    def _switched_to(self, index: int) -> Iterator[None]:
+        previous = self.current_index()
+        if previous != index:
+            self.runtime().set_device(index)
+        try:
+            yield
+        finally:
+            if previous != index:
+                self.runtime().set_device(previous)
+
+
+def describe(error: BaseException) -> str:
+    """The error and its first cause, on one line: plugins wrap the name of a missing library in general advice."""
+    text = " ".join(f"{type(error).__name__}: {error}".split())
+    cause = error.__cause__ or (None if error.__suppress_context__ else error.__context__)
+    return text if cause is None or str(cause) in str(error) else f"{text} (from {describe(cause)})"
+
+
+def _import_plugin(name: str) -> None:
+    # torch_npu turns autoload off as it is imported, even when it fails, and child processes would inherit that.
+    autoload = os.environ.get(AUTOLOAD)
+    try:
+        importlib.import_module(name)
+    finally:
+        if autoload is None:
+            os.environ.pop(AUTOLOAD, None)
+        else:
+            os.environ[AUTOLOAD] = autoload

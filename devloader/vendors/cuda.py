@@ -1,0 +1,85 @@
+"""NVIDIA's CUDA, and AMD's ROCm, which torch also calls "cuda"."""
+
+from __future__ import annotations
+
+import ctypes
+from contextlib import suppress
+
+from devloader.vendors.backend import Backend, Status
+from devloader.vendors.card import Card
+from devloader.vendors.hardware import Signs
+
+# Packages that put their own functions into torch.cuda. Most plugins are named torch_<something>.
+_IMITATORS = ("torch_", "torchada", "habana_frameworks")
+_REGISTER_PORTABLE = 1  # cudaHostRegisterPortable: every card's context sees the memory as pinned
+
+
+class _CudaCard(Card):
+    def register(self, address: int, nbytes: int) -> bool:
+        with self.current():
+            return self._succeeded(self.runtime.cudart().cudaHostRegister(address, nbytes, _REGISTER_PORTABLE))
+
+    def unregister(self, address: int) -> None:
+        with self.current():
+            self._succeeded(self.runtime.cudart().cudaHostUnregister(address))
+
+    def _succeeded(self, result: int) -> bool:
+        if int(result) == 0:
+            return True
+        # CUDA keeps the error until somebody reads it, and torch reads it after each kernel launch. Launch one here,
+        # or the user's next operation would fail in our place.
+        with suppress(RuntimeError):
+            self._torch.ones(1, device=self.device)
+        return False
+
+
+class Cuda(Backend):
+    name = "cuda"
+    title = "CUDA"
+    signs = Signs(
+        nodes=("nvidia[0-9]*",),
+        # NVIDIA's display controllers, and AMD's Instinct cards. Any AMD graphics, or /dev/kfd, would match laptops.
+        pci=("10de:*:03*", "1002:*:12*", "1002:738[ce]:*", "1002:740[8cf]:*"),
+        tool="nvidia-smi",
+    )
+    visibility = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
+    card_type = _CudaCard
+
+    def device_count(self) -> int:
+        # is_available() starts the driver, which spoils fork. This asks NVML.
+        return int(self.runtime().device_count())
+
+    def imitator(self) -> str | None:
+        """The package that has taken the place of torch.cuda, if one has."""
+        package = str(getattr(self.runtime().is_available, "__module__", "")).partition(".")[0]
+        return package if package.startswith(_IMITATORS) else None
+
+    def status(self) -> Status:
+        import torch
+
+        if imitator := self.imitator():
+            return Status(False, f"torch.cuda is imitated by {imitator}")
+        if not (torch.version.cuda or torch.version.hip):
+            return Status(False, f"torch {torch.__version__} was built without CUDA")
+        status = super().status()
+        # NVML also counts cards whose driver is too old for this build.
+        if status.usable and torch.version.cuda and not self.runtime().is_initialized():
+            driver = _driver_cuda_version()
+            if driver and (problem := driver_too_old(driver, torch.version.cuda)):
+                return Status(False, problem)
+        return status._replace(absent=False)
+
+
+def driver_too_old(driver: str, build: str) -> str | None:
+    """Why a driver for CUDA `driver` cannot run a build for CUDA `build`. Any minor version of the same major can."""
+    if int(driver.partition(".")[0]) >= int(build.partition(".")[0]):
+        return None
+    return f"the NVIDIA driver is too old: it supports CUDA {driver}, and torch was built for CUDA {build}"
+
+
+def _driver_cuda_version() -> str | None:
+    version = ctypes.c_int()
+    with suppress(OSError):
+        # One of the few calls that work before cuInit, so fork stays safe.
+        ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version))
+    return f"{version.value // 1000}.{version.value % 1000 // 10}" if version.value else None
