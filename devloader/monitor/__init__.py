@@ -1,0 +1,9 @@
+"""Where a loader's time and memory go, and what is wrong with that. Imports neither torch nor the engine."""
+
+from devloader.monitor.recorder import Recorder
+from devloader.monitor.records import Activity, Field, Finding, Setup
+from devloader.monitor.stalls import describe_wait
+from devloader.monitor.stats import Stats
+from devloader.monitor.watching import Watch, watch
+
+__all__ = ["Activity", "Field", "Finding", "Recorder", "Setup", "Stats", "Watch", "describe_wait", "watch"]

@@ -1,0 +1,91 @@
+"""Everything that is remembered about a loader. None of it grows with the length of the run."""
+
+from __future__ import annotations
+
+import math
+from typing import Generic, NamedTuple, TypeVar
+
+from devloader.monitor.processes import Survey, Workers, read_memory
+from devloader.monitor.records import Batch, Setup, Stall
+from devloader.monitor.timing import Timing
+
+_Point = TypeVar("_Point")
+_MOST_POINTS = 128
+_MOST_STALLS = 3
+_NO_SETUP = Setup("devloader", 0, (), None, False, None, None)
+
+
+class Series(Generic[_Point]):
+    """Readings spread evenly over a time of any length: when it is full, it keeps half and asks half as often."""
+
+    def __init__(self, spacing: float) -> None:
+        self.points: list[_Point] = []
+        self.due = -math.inf
+        self._spacing = spacing
+
+    def add(self, at: float, point: _Point) -> None:
+        if len(self.points) >= _MOST_POINTS:
+            del self.points[1::2]
+            self._spacing *= 2
+        self.points.append(point)
+        self.due = at + self._spacing
+
+
+class MainPoint(NamedTuple):
+    at: float
+    batch: int
+    held: int
+    resident: int
+    workers: int | None
+
+
+class WorkerPoint(NamedTuple):
+    at: float
+    batch: int
+    held: int
+    worker: int
+
+
+class History:
+    setup = _NO_SETUP
+    workers: Workers | None = None  # the latest set
+    worker_bytes: int | None = None  # the most that any set was seen to hold
+    survey: Survey | None = None  # of the worker that had copied most, in the latest set that was surveyed
+    most_copied = 0
+    largest: Batch | None = None
+    other: Batch | None = None  # any batch but the largest
+    stalls: tuple[Stall, ...] = ()
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.timing = Timing()
+        self.main_memory: Series[MainPoint] = Series(0.04)
+        # New workers start afresh, so each set has its own series, of whichever of them is largest.
+        self.worker_memory: list[Series[WorkerPoint]] = []
+
+    def note_workers(self, workers: Workers) -> None:
+        if workers is not self.workers:
+            self.workers = workers
+            self.worker_memory = [*self.worker_memory[-1:], Series(max(0.04, 0.02 * len(workers.pids)))]
+        if surveys := list(workers.surveys.values()):
+            self.worker_bytes = max(self.worker_bytes or 0, workers.private_bytes() or 0)
+            self.survey = max(surveys, key=lambda survey: survey.copied)
+            self.most_copied = max(self.most_copied, self.survey.copied)
+
+    def sample_memory(self, at: float) -> None:
+        batch = self.timing.batches
+        if at >= self.main_memory.due and (main := read_memory()):
+            workers = self.workers.private_bytes() if self.workers else None
+            self.main_memory.add(at, MainPoint(at, batch, main.held, main.resident, workers))
+        if self.workers and at >= self.worker_memory[-1].due and (largest := self.workers.largest()):
+            self.worker_memory[-1].add(at, WorkerPoint(at, batch, *largest))
+
+    def note_batch(self, batch: Batch) -> None:
+        if self.largest is None or batch.nbytes > self.largest.nbytes:
+            self.largest, self.other = batch, self.largest
+        else:
+            self.other = batch
+
+    def note_stall(self, stall: Stall) -> None:
+        # The first ones show how it began, and the latest may be the one that never ended.
+        self.stalls = (*self.stalls[: _MOST_STALLS - 1], stall)

@@ -1,0 +1,177 @@
+"""What the engine tells about each epoch and batch.
+
+A batch can take as little as 15 microseconds, so its record is only appended to a list. The list is folded into the
+loader's history every few hundredths of a second, on the thread that adds to it. Times are `time.perf_counter()`'s.
+"""
+
+from __future__ import annotations
+
+import math
+import os
+import threading
+import time
+from collections.abc import Sequence
+from typing import Any, ClassVar, Protocol
+
+from devloader.monitor.history import History
+from devloader.monitor.processes import Workers
+from devloader.monitor.records import Activity, Batch, Field, Setup, Stall
+from devloader.monitor.stalls import describe_wait
+from devloader.monitor.stats import Stats, summarise
+from devloader.monitor.text import announce
+from devloader.monitor.timing import RECORD_LENGTH
+
+_FOLD_SECONDS = 0.05
+# No batch this small is worth outlining.
+_SMALL_BYTES = 16 * 1024
+
+
+class Observer(Protocol):
+    """Follows all the loaders of a process."""
+
+    def joined(self, recorder: Recorder) -> History | None:
+        """A loader began its first epoch. May return the history of an earlier one, for it to carry on as well."""
+
+    def advanced(self, recorder: Recorder) -> bool:
+        """It delivered batches. Returns whether to be told of the very next one."""
+
+    def epoch_ended(self) -> None: ...
+
+
+class Recorder:
+    observer: ClassVar[Observer | None] = None
+    # Guards every history. Re-entrant, since a finalizer or a signal handler may record in the middle of a fold.
+    lock: ClassVar[threading.RLock] = threading.RLock()
+
+    # A batch larger than this is to be shown to `oversized`. It rises with them, so few are. Whether the largest
+    # is too large is judged later, when the usual size is known.
+    oversized_bytes: float = _SMALL_BYTES
+    _due = math.inf
+    _ended = -math.inf
+    _workers: Workers | None = None
+    _explained: tuple[float, float] | None = None
+    _started = -math.inf
+
+    def __init__(self, name: str) -> None:
+        self.history = History(name)
+        self._histories = [self.history]
+        self._records: list[float] = []
+        self._starts: list[float] = []
+
+    def __reduce__(self) -> tuple[type[Recorder], tuple[str]]:
+        return Recorder, (self.history.name,)
+
+    def epoch_started(self, began: float, ready: float, setup: Setup) -> None:
+        self.history.setup = setup
+        self._started = ready
+        self._starts += (began, ready)
+        pids = setup.worker_pids
+        if not pids:
+            self._workers = None
+        elif self._workers is None or self._workers.pids != pids:
+            self._workers = Workers(pids, forked=setup.start_method == "fork")
+        if self._due == math.inf:
+            self._begin(ready)
+        elif len(self._starts) > 4096:  # Epochs that deliver nothing never make a fold due.
+            self.fold()
+
+    def _begin(self, ready: float) -> None:
+        self._due = ready + _FOLD_SECONDS
+        if observer := Recorder.observer:
+            if earlier := observer.joined(self):
+                self._histories.append(earlier)
+            self._due = -math.inf
+            self.oversized_bytes = 0  # A report names a field only if two batches had it.
+
+    def add(self, record: tuple[float, float, float, float, float, float, int]) -> None:
+        """Record a batch: when it was asked for and returned; seconds to fetch, collate, pin and copy; bytes."""
+        self._records.extend(record)
+        if record[1] > self._due:
+            self._catch_up(record[1])
+
+    def _catch_up(self, now: float) -> None:
+        self._due = now + _FOLD_SECONDS
+        with Recorder.lock:
+            self.fold()
+            # Workers that have only just started have nothing to show.
+            if now > self._started + _FOLD_SECONDS:
+                self._survey()
+            for history in self._histories:
+                history.sample_memory(now)
+        if Recorder.observer and Recorder.observer.advanced(self):
+            self._due = -math.inf
+
+    def fold(self) -> None:
+        """Bring the history up to date."""
+        with Recorder.lock:
+            # Another thread may be adding, so exactly what was read is removed.
+            length = len(self._records)
+            columns = [self._records[column:length:RECORD_LENGTH] for column in range(RECORD_LENGTH)]
+            del self._records[:length]
+            starts = self._starts[:]
+            del self._starts[: len(starts)]
+            setup = self.history.setup
+            for history in self._histories:
+                history.setup = setup
+                history.timing.fold(starts, columns, max(1, setup.num_workers))
+                if self._workers:
+                    history.note_workers(self._workers)
+
+    def _survey(self) -> None:
+        if workers := self._workers:
+            workers.survey_one(urgent=self.history.worker_bytes is None)
+            with Recorder.lock:
+                for history in self._histories:
+                    history.note_workers(workers)
+
+    def oversized(self, nbytes: int, fields: Sequence[Field], indices: Sequence[Any] | None) -> None:
+        batch = Batch(nbytes, fields, None if indices is None else list(indices))
+        for history in self._histories:
+            history.note_batch(batch)
+        if self.oversized_bytes or self.history.other:
+            self.oversized_bytes = max(
+                self.oversized_bytes, nbytes, self.history.other.nbytes if self.history.other else 0
+            )
+
+    def stalled(self, waited: float, activities: Sequence[Activity]) -> str:
+        """Explain a long wait on stderr, once however often it is told, and keep it as a finding."""
+        text = describe_wait(waited, activities)
+        this_wait = (self._started, self.last_returned())
+        if this_wait != self._explained:
+            self._explained = this_wait
+            for history in self._histories:
+                history.note_stall(Stall(waited, activities))
+            announce(f"stall in the loader of {self.history.name}. {text}")
+        return text
+
+    def epoch_ended(self) -> None:
+        self._ended = time.perf_counter()
+        if self._workers:
+            self._survey()
+        if Recorder.observer:
+            self.fold()  # The loader may be dropped now, and its history lives on in the report.
+            Recorder.observer.epoch_ended()
+
+    def last_returned(self) -> float:
+        """When the latest batch was delivered; minus infinity before the first."""
+        with Recorder.lock:
+            return self._records[1 - RECORD_LENGTH] if self._records else self.history.timing.last_returned
+
+    def in_epoch(self) -> bool:
+        return max(self._started, self.last_returned()) > self._ended
+
+    def stats(self) -> Stats:
+        with Recorder.lock:
+            self.fold()
+            if self.in_epoch():
+                self._survey()
+            return summarise(self.history)
+
+
+def _forget_parent() -> None:
+    Recorder.lock = threading.RLock()
+    Recorder.observer = None
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_parent)
