@@ -57,9 +57,13 @@ def steps() -> int | None:
     text = _read("DEVLOADER_STEPS")
     if not text:
         return None
-    if not text.isdecimal() or int(text) == 0:
+    try:
+        count = int(text)
+    except ValueError:
+        count = 0
+    if count <= 0:
         raise _invalid("DEVLOADER_STEPS", "a positive whole number")
-    return int(text)
+    return count
 
 
 def stall_seconds() -> float:

@@ -61,9 +61,9 @@ class Backend:
         return device_type == self.name
 
     def device_count(self) -> int | None:
-        """The visible cards, counted without spoiling fork where that can be done. None: some, number unknown."""
-        runtime = self.runtime()
-        return int(runtime.device_count()) if runtime.is_available() else 0
+        """The visible cards. None: some, but they cannot be counted."""
+        # Not is_available(), which starts the driver and so spoils fork. Counting asks the management library.
+        return int(self.runtime().device_count())
 
     def can_pin(self) -> bool:
         return True

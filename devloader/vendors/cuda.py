@@ -45,10 +45,6 @@ class Cuda(Backend):
     visibility = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
     card_type = _CudaCard
 
-    def device_count(self) -> int:
-        # is_available() starts the driver, which spoils fork. This asks NVML.
-        return int(self.runtime().device_count())
-
     def imitator(self) -> str | None:
         """The package that has taken the place of torch.cuda, if one has."""
         package = str(getattr(self.runtime().is_available, "__module__", "")).partition(".")[0]

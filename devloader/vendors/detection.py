@@ -51,7 +51,7 @@ def find_vendor(forced: str | None) -> Found:
         return FORCED_CPU
     if forced is not None:
         return find(next(backend for backend in backends() if backend.name == forced), forced)
-    passed_over = []
+    passed_over: list[str] = []
     for backend in backends():
         status = backend.probe()
         if status.usable:

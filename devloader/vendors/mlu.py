@@ -17,10 +17,6 @@ class Mlu(Backend):
     visibility = ("CN_VISIBLE_DEVICES", "MLU_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES")
     toolkit_hint = "Install the Cambricon driver and Neuware, and put Neuware's lib64 on LD_LIBRARY_PATH"
 
-    def device_count(self) -> int:
-        # is_available() starts the driver, which spoils fork. This asks CNDEV.
-        return int(self.runtime().device_count())
-
     def torch_needed(self, plugin: Version) -> tuple[int, ...]:
         match = re.search(r"torch(\d+)\.(\d+)", plugin.local or "")  # as in 1.22.0+torch2.4.0
         return tuple(map(int, match.groups())) if match else ()

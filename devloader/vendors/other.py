@@ -1,5 +1,7 @@
 """Device types that have no file of their own."""
 
+from __future__ import annotations
+
 from devloader.vendors.backend import Backend, Status
 
 
@@ -8,6 +10,10 @@ class Other(Backend):
 
     def __init__(self, device_type: str) -> None:
         self.name = self.title = device_type
+
+    def device_count(self) -> int | None:
+        # torch.accelerator trusts is_available() over the count, and of an unknown backend we know no better.
+        return super().device_count() if self.runtime().is_available() else 0
 
 
 class Meta(Backend):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from devloader import settings
 from devloader.vendors.backend import Backend, DeviceError
@@ -13,7 +13,8 @@ from devloader.vendors.registry import backend_for
 _DEVICE = re.compile(r"([a-z_]+)(?::([0-9]+))?")
 
 
-class DeviceTarget(NamedTuple):
+@dataclass(frozen=True)
+class DeviceTarget:
     backend: Backend
     index: int | None  # None: the caller's current card
 
