@@ -1,0 +1,224 @@
+"""The contestants. Each is a context manager that takes a Job and gives an iterator of batches."""
+
+import collections
+import contextlib
+import itertools
+import threading
+from functools import partial
+from typing import Callable, NamedTuple
+from unittest import mock
+
+import numpy as np
+import torch
+from torch.utils.data._utils.pin_memory import pin_memory
+
+import devloader
+from benchmarks.consumer import size_of
+from benchmarks.job import PREFETCH, endless
+
+
+class Loader(NamedTuple):
+    name: str
+    title: str
+    module: str  # imported before the clock starts
+    open: Callable
+
+    @property
+    def is_ours(self):
+        return self.module.startswith("devloader")
+
+
+def data_loader(cls, job, workers=None, **options):
+    workers = job.workers if workers is None else workers
+    if workers:
+        options["persistent_workers"] = not job.workload.whole_epochs
+        options["multiprocessing_context"] = job.workload.start_method
+    options.setdefault("pin_memory", bool(job.device))
+    return cls(
+        job.dataset, job.batch_size, sampler=job.sampler(), collate_fn=job.collate_fn, num_workers=workers, **options
+    )
+
+
+@contextlib.contextmanager
+def _epochs(cls, job, **options):
+    loader = data_loader(cls, job, **options)
+    yield iter(loader) if job.workload.whole_epochs else endless(loader)
+
+
+def _ours(job, **options):
+    return _epochs(devloader.DataLoader, job, **options)
+
+
+_torch = partial(_epochs, torch.utils.data.DataLoader)
+
+
+def _peer(open_):
+    """Peers run on one intra-op thread, as torch's workers do: their own workers already fill the cores."""
+
+    @contextlib.contextmanager
+    def opened(job, **options):
+        torch.set_num_threads(1)
+        yield from open_(job, **options)
+
+    return opened
+
+
+def _fetch_pinned(job, indices):
+    batch = job.fetch(indices)
+    return pin_memory(batch) if job.device else batch
+
+
+def _run_dry(source, pipeline_on):
+    """Yield the pipeline's batches; then end its source and empty it, which stops it quickly and quietly."""
+    done = threading.Event()
+    batches = iter(pipeline_on(itertools.takewhile(lambda _: not done.is_set(), source)))
+    yield batches
+    done.set()
+    collections.deque(batches, maxlen=0)
+
+
+def _spdl_pipeline(stage, threads, source):
+    from spdl.pipeline import PipelineBuilder
+
+    builder = PipelineBuilder().add_source(source).pipe(stage, concurrency=threads, output_order="input")
+    pipeline = builder.add_sink(threads).build(num_threads=threads, max_failures=0, use_thread_output_queue=True)
+    with pipeline.auto_stop():
+        yield from pipeline
+
+
+@_peer
+def _spdl_drop_in(job):
+    from spdl.dataloader import get_pytorch_dataloader
+
+    loader = get_pytorch_dataloader(
+        job.dataset,
+        batch_size=None,
+        batch_sampler=job.index_batches(),
+        collate_fn=job.collate_fn,
+        num_workers=job.workers,
+        pin_memory=bool(job.device),
+        in_order=True,
+    )
+    try:
+        with contextlib.closing(iter(loader)) as batches:
+            yield batches
+    finally:
+        loader._shmem.unlink()  # SPDL leaves its copy of the dataset in /dev/shm
+
+
+@_peer
+def _spdl_threads(job):
+    yield from _run_dry(job.index_batches(), partial(_spdl_pipeline, partial(_fetch_pinned, job), job.workers))
+
+
+def _shard(job, worker):
+    return map(job.fetch, itertools.islice(job.index_batches(), worker, None, job.workers))
+
+
+@_peer
+def _spdl_pool(job):
+    """A pool has one producer, so each worker is a subprocess with a pool of its own, and they are read in turn."""
+    from spdl.pipeline import SharedMemorySegmentPool, iterate_in_subprocess
+
+    # Half as much again leaves room for ragged batches; pages that are never written cost nothing.
+    segment = size_of(job.first_batch()) * 3 // 2
+    # Each SPDL reader and writer takes the segments off the one tracker they share, which prints a traceback.
+    with mock.patch("spdl.pipeline._arena._shm.resource_tracker"):
+        shards = [
+            iterate_in_subprocess(
+                partial(_shard, job, worker), buffer_size=PREFETCH, arena=SharedMemorySegmentPool(segment, PREFETCH + 2)
+            )
+            for worker in range(job.workers)
+        ]
+        batches = map(next, itertools.cycle([iter(shard) for shard in shards]))
+        if job.device:
+            yield from _run_dry(batches, partial(_spdl_pipeline, pin_memory, job.workers))
+        else:
+            yield batches
+
+
+@_peer
+def _nodes(job, method):
+    from torchdata import nodes
+
+    def pipeline_on(source):
+        fetch = partial(_fetch_pinned, job) if method == "thread" else job.fetch
+        node = nodes.IterableWrapper(source)
+        node = nodes.ParallelMapper(node, fetch, job.workers, method=method, snapshot_frequency=0)
+        if job.device and method == "process":
+            node = nodes.PinMemory(node, snapshot_frequency=0)
+        return nodes.Loader(node)
+
+    yield from _run_dry(job.index_batches(), pipeline_on)
+
+
+class _GrainSource:
+    """The first epoch's samples in order, in NumPy, which is what Grain stacks and sends through shared memory."""
+
+    def __init__(self, job):
+        self.dataset, self.order = job.dataset, list(job.sampler())
+
+    def __len__(self):
+        return len(self.order)
+
+    def __getitem__(self, position):
+        return _map_leaves(self.dataset[self.order[position]], torch.Tensor, torch.Tensor.numpy)
+
+
+def _map_leaves(tree, kind, convert):
+    if isinstance(tree, kind):
+        return convert(tree)
+    if isinstance(tree, dict):
+        return {key: _map_leaves(value, kind, convert) for key, value in tree.items()}
+    if isinstance(tree, (list, tuple)):
+        return type(tree)(_map_leaves(item, kind, convert) for item in tree)
+    return tree
+
+
+def _pin_arrays(batch):
+    return _map_leaves(batch, np.ndarray, lambda array: torch.from_numpy(array).pin_memory())
+
+
+def _one_intra_op_thread(worker, workers):
+    torch.set_num_threads(1)
+
+
+@_peer
+def _grain(job, processes):
+    import grain
+    from absl import flags
+
+    flags.FLAGS.mark_as_parsed()
+    batches = grain.MapDataset.source(_GrainSource(job)).repeat().batch(job.batch_size, batch_fn=job.collate_fn)
+    if processes:
+        batches = batches.to_iter_dataset(grain.ReadOptions(num_threads=0, prefetch_buffer_size=0))
+        batches = batches.mp_prefetch(grain.MultiprocessingOptions(job.workers, PREFETCH), _one_intra_op_thread)
+        if job.device:
+            batches = grain.experimental.ThreadPrefetchIterDataset(batches.map(_pin_arrays), prefetch_buffer_size=2)
+    else:
+        batches = batches.map(_pin_arrays) if job.device else batches
+        batches = batches.to_iter_dataset(grain.ReadOptions(job.workers, PREFETCH * job.workers))
+    with contextlib.closing(iter(batches)) as iterator:
+        yield iterator
+
+
+OURS = Loader("devloader", "devloader", "devloader.loader", _ours)
+OURS_ON_DEVICE = Loader(
+    "devloader-device", "devloader, `device=`", "devloader.loader", partial(_ours, device="auto", pin_memory=False)
+)
+TORCH = Loader("torch", "torch", "torch", _torch)
+
+LOADERS = [
+    OURS,
+    OURS_ON_DEVICE,
+    Loader("devloader-0", "devloader, no workers", "devloader.loader", partial(_ours, workers=0)),
+    TORCH,
+    Loader("torch-0", "torch, no workers", "torch", partial(_torch, workers=0)),
+    Loader("spdl-drop-in", "SPDL drop-in", "spdl.dataloader", _spdl_drop_in),
+    Loader("spdl-threads", "SPDL threads", "spdl.pipeline", _spdl_threads),
+    Loader("spdl-pool", "SPDL shared-memory pool", "spdl.pipeline", _spdl_pool),
+    Loader("nodes-threads", "torchdata.nodes threads", "torchdata.nodes", partial(_nodes, method="thread")),
+    Loader("nodes-processes", "torchdata.nodes processes", "torchdata.nodes", partial(_nodes, method="process")),
+    Loader("grain-threads", "Grain threads", "grain", partial(_grain, processes=False)),
+    Loader("grain-processes", "Grain processes", "grain", partial(_grain, processes=True)),
+]
