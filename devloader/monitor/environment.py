@@ -32,7 +32,12 @@ _PACKAGES = ("numpy", "torchvision", "torch_npu", "torch_mlu", "torch_dipu", "to
 
 def describe() -> dict[str, Any]:
     """All the facts, as plain data."""
-    return {**host(), "torch": torch_build(), "packages": packages(), "variables": variables()}
+    return {**host(), **software()}
+
+
+def software() -> dict[str, Any]:
+    """The facts that change as a script imports and sets things."""
+    return {"torch": torch_build(), "packages": packages(), "variables": variables()}
 
 
 def host() -> dict[str, Any]:

@@ -53,12 +53,10 @@ def _slowdown(history: History) -> Finding | None:
     if slowing is None:
         return None
     first, *_, last = stretches(slowing, 5)
-    before, after, wait, step, began, ended = (
-        *(median(sampled.seconds for sampled in part) for part in (first, last)),
-        median(sampled.wait for sampled in last) - median(sampled.wait for sampled in first),
-        median(sampled.step for sampled in last) - median(sampled.step for sampled in first),
-        *(round(median(sampled.batch for sampled in part)) for part in (first, last)),
-    )
+    before, after = (median(sampled.seconds for sampled in part) for part in (first, last))
+    began, ended = (round(median(sampled.batch for sampled in part)) for part in (first, last))
+    wait = median(sampled.wait for sampled in last) - median(sampled.wait for sampled in first)
+    step = median(sampled.step for sampled in last) - median(sampled.step for sampled in first)
     if step >= wait:
         where = "the step" if wait < step / 3 else "both the step and the wait for data"
         fix = (

@@ -35,8 +35,6 @@ class MainPoint(NamedTuple):
     at: float
     batch: int
     held: int
-    resident: int
-    workers: int | None
 
 
 class WorkerPoint(NamedTuple):
@@ -75,8 +73,7 @@ class History:
     def sample_memory(self, at: float) -> None:
         batch = self.timing.batches
         if at >= self.main_memory.due and (main := read_memory()):
-            workers = self.workers.private_bytes() if self.workers else None
-            self.main_memory.add(at, MainPoint(at, batch, main.held, main.resident, workers))
+            self.main_memory.add(at, MainPoint(at, batch, main.held))
         if self.workers and at >= self.worker_memory[-1].due and (largest := self.workers.largest()):
             self.worker_memory[-1].add(at, WorkerPoint(at, batch, *largest))
 

@@ -29,7 +29,7 @@ _SMALL_BYTES = 16 * 1024
 class Observer(Protocol):
     """Follows all the loaders of a process."""
 
-    def joined(self, recorder: Recorder) -> History | None:
+    def joined(self, recorder: Recorder, began: float) -> History | None:
         """A loader began its first epoch. May return the history of an earlier one, for it to carry on as well."""
 
     def advanced(self, recorder: Recorder) -> bool:
@@ -49,7 +49,7 @@ class Recorder:
     _due = math.inf
     _ended = -math.inf
     _workers: Workers | None = None
-    _explained: tuple[float, float] | None = None
+    _explained: float | None = None
     _started = -math.inf
 
     def __init__(self, name: str) -> None:
@@ -61,6 +61,10 @@ class Recorder:
     def __reduce__(self) -> tuple[type[Recorder], tuple[str]]:
         return Recorder, (self.history.name,)
 
+    def __del__(self) -> None:
+        if self.observer:  # The history lives on in the run's report.
+            self.fold()
+
     def epoch_started(self, began: float, ready: float, setup: Setup) -> None:
         self.history.setup = setup
         self._started = ready
@@ -71,14 +75,14 @@ class Recorder:
         elif self._workers is None or self._workers.pids != pids:
             self._workers = Workers(pids, forked=setup.start_method == "fork")
         if self._due == math.inf:
-            self._begin(ready)
+            self._begin(began, ready)
         elif len(self._starts) > 4096:  # Epochs that deliver nothing never make a fold due.
             self.fold()
 
-    def _begin(self, ready: float) -> None:
+    def _begin(self, began: float, ready: float) -> None:
         self._due = ready + _FOLD_SECONDS
         if observer := Recorder.observer:
-            if earlier := observer.joined(self):
+            if earlier := observer.joined(self, began):
                 self._histories.append(earlier)
             self._due = -math.inf
             self.oversized_bytes = 0  # A report names a field only if two batches had it.
@@ -129,14 +133,12 @@ class Recorder:
         for history in self._histories:
             history.note_batch(batch)
         if self.oversized_bytes or self.history.other:
-            self.oversized_bytes = max(
-                self.oversized_bytes, nbytes, self.history.other.nbytes if self.history.other else 0
-            )
+            self.oversized_bytes = (self.history.largest or batch).nbytes
 
     def stalled(self, waited: float, activities: Sequence[Activity]) -> str:
         """Explain a long wait on stderr, once however often it is told, and keep it as a finding."""
         text = describe_wait(waited, activities)
-        this_wait = (self._started, self.last_returned())
+        this_wait = self.last_active()
         if this_wait != self._explained:
             self._explained = this_wait
             for history in self._histories:
@@ -149,16 +151,20 @@ class Recorder:
         if self._workers:
             self._survey()
         if Recorder.observer:
-            self.fold()  # The loader may be dropped now, and its history lives on in the report.
             Recorder.observer.epoch_ended()
 
-    def last_returned(self) -> float:
-        """When the latest batch was delivered; minus infinity before the first."""
+    def last_active(self) -> float:
+        """When it last delivered a batch or began an epoch."""
         with Recorder.lock:
-            return self._records[1 - RECORD_LENGTH] if self._records else self.history.timing.last_returned
+            returned = self._records[1 - RECORD_LENGTH] if self._records else self.history.timing.last_returned
+            return max(returned, self._started)
 
     def in_epoch(self) -> bool:
-        return max(self._started, self.last_returned()) > self._ended
+        return self.last_active() > self._ended
+
+    def worker_bytes(self) -> int | None:
+        """What the workers of the epoch under way add to the main process's memory, if that is known."""
+        return self._workers.private_bytes() if self._workers and self.in_epoch() else 0
 
     def stats(self) -> Stats:
         with Recorder.lock:

@@ -42,3 +42,8 @@ def announce(text: str) -> None:
     with contextlib.suppress(AttributeError, OSError, ValueError):
         sys.stderr.write(f"devloader: {text}\n")
         sys.stderr.flush()
+
+
+def printable(text: str) -> str:
+    """With control characters spelled out, so that text from a file cannot drive the terminal."""
+    return "".join(char if char.isprintable() or char == "\n" else ascii(char)[1:-1] for char in text)

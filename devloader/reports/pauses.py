@@ -1,0 +1,52 @@
+"""A long time in which the script neither took a batch nor stepped an optimizer."""
+
+from __future__ import annotations
+
+import dataclasses
+import re
+from collections.abc import Sequence
+
+from devloader.monitor import Finding
+from devloader.monitor.stalls import frames, shareable_stack
+from devloader.monitor.text import duration
+
+_SAVING = re.compile(r"(^|_)(save|checkpoint|ckpt)", re.IGNORECASE)
+
+
+@dataclasses.dataclass
+class Pause:
+    seconds: float
+    stacks: Sequence[tuple[str, str]]  # each thread's name and stack, the main thread's first
+    in_epoch: bool
+    holds_gil: bool = False
+    over: bool = False
+
+    def describe(self) -> str:
+        stacks = "\n".join(f"{name}:\n{stack.rstrip()}" for name, stack in self.stacks)
+        return (
+            f"stall: no batch and no optimizer step for {duration(self.seconds)}{self._gil_note()}. "
+            f"A long checkpoint looks the same, and the run goes on. This is where it is.\n{stacks}"
+        )
+
+    def finding(self) -> Finding | None:
+        """None for a pause that ended and was no step: one between epochs, or one to save."""
+        stack = self.stacks[0][1]
+        if self.over and (not self.in_epoch or _saves(stack)):
+            return None
+        return Finding(
+            "stall",
+            f"{'A step' if self.in_epoch else 'A pause outside an epoch'} "
+            f"{'took' if self.over else 'had not ended after'} {duration(self.seconds)}{self._gil_note()}. "
+            f"The loader was not being waited for. The main thread was at:\n{shareable_stack(stack)}",
+            "Look at the innermost frame: a collective that another rank never joined, a kernel being compiled, or a "
+            "wait for the device. If such pauses are normal here, raise DEVLOADER_STALL_SECONDS.",
+        )
+
+    def _gil_note(self) -> str:
+        return ", inside native code that holds the GIL" if self.holds_gil else ""
+
+
+def _saves(stack: str) -> bool:
+    # Activation checkpointing is part of the step.
+    activations = "torch/utils/checkpoint.py" in stack
+    return not activations and any(_SAVING.search(function) for _, _, function in frames(stack))
