@@ -1,0 +1,112 @@
+"""The state of one simulated host: its cards, their memory and streams, and what each thread has made current."""
+
+from __future__ import annotations
+
+import os
+import threading
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import torch
+
+from devloader.settings import SIMULATED_VENDORS
+from devloader.simulator.device import CPU, make_device, parse
+from devloader.simulator.memory import Memory
+from devloader.simulator.races import Copies
+
+if TYPE_CHECKING:
+    from devloader.simulator.streams import Stream
+
+CARDS = 2
+
+
+class _PerThread(threading.local):
+    def __init__(self) -> None:
+        self.card = 0
+        self.streams: dict[int, Stream] = {}
+
+
+class Host:
+    current: ClassVar[Host | None] = None
+
+    def __init__(self, vendor: str) -> None:
+        self.vendor = vendor
+        self.title = vendor.upper()
+        self.memory = Memory()
+        self.copies = Copies()
+        self.thread = _PerThread()
+        self.streams: dict[int, list[Stream]] = {card: [] for card in range(CARDS)}  # the default stream first
+        self.peak_bytes = [0] * CARDS
+        self.answers_to_cuda = vendor == "cuda"  # the vendor's aliasing module turns this on
+        self.started = False
+        self.probed = False  # is_available() has started the driver, though not torch's own state
+        self._devices = [make_device(vendor, card) for card in range(CARDS)]
+        self._forked = False
+        self._forked_after_start = False
+
+    def device(self, card: int | None) -> Any:
+        return CPU if card is None else self._devices[card]
+
+    def answers_to(self, device_type: str) -> bool:
+        return device_type == self.vendor or (device_type == "cuda" and self.answers_to_cuda)
+
+    def card(self, device: object) -> int | None:
+        """The card that `device` names, which starts the runtime. None for the CPU and for torch's other devices."""
+        device_type, index = (self.vendor, device) if type(device) is int else parse(device)
+        if not self.answers_to(device_type):
+            if device_type == "cuda":
+                raise no_cuda()
+            if device_type in SIMULATED_VENDORS:
+                raise RuntimeError(
+                    f"Expected one of cpu, {self.vendor} device type at start of device string: {device}"
+                )
+            return None
+        self.start()
+        if index is None:
+            return self.thread.card
+        if index < 0:
+            raise RuntimeError("Device index must not be negative")
+        if index >= CARDS:
+            raise RuntimeError(
+                f"{self.title} error: invalid device ordinal\n"
+                f"There is no {self.vendor}:{index}: the simulated host has {CARDS} cards."
+            )
+        return index
+
+    def required_card(self, device: object = None) -> int:
+        """As `card`, for the runtime's own functions: None is the current card, and the CPU is an error."""
+        card = self.card(self.vendor if device is None else device)
+        if card is None:
+            raise ValueError(f"Expected a {self.vendor} device, but got: {device}")
+        return card
+
+    def start(self) -> None:
+        if self.in_bad_fork():
+            raise RuntimeError(
+                f"Cannot re-initialize {self.title} in forked subprocess. To use {self.title} with multiprocessing, "
+                "you must use the 'spawn' start method"
+            )
+        self.started = True
+
+    def in_bad_fork(self) -> bool:
+        # A loader's worker gets away with it on hardware only until its parent first uses the card.
+        return self._forked and (self._forked_after_start or torch.utils.data.get_worker_info() is not None)
+
+    def after_fork(self) -> None:
+        self._forked = True
+        self._forked_after_start |= self.started or self.probed
+        self.copies.forget()
+
+
+def running() -> Host:
+    if Host.current is None:
+        raise RuntimeError("This belongs to a simulated device, and the simulation has ended.")
+    return Host.current
+
+
+def no_cuda() -> AssertionError:
+    """What the CPU build of torch raises, and that is the build which the other vendors' plugins run on."""
+    return AssertionError("Torch not compiled with CUDA enabled")
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=lambda: Host.current and Host.current.after_fork())

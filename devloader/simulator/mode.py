@@ -1,0 +1,71 @@
+"""The torch function mode through which every call passes, and its place on each thread's stack of modes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack, _pop_mode, _push_mode
+
+from devloader.simulator.host import Host
+from devloader.simulator.operations import Call
+from devloader.simulator.rules import Rule, rule_for
+
+__tracebackhide__ = True
+
+_rules: dict[object, tuple[str, Rule]] = {}
+
+
+class _SimulatedDevices(TorchFunctionMode):
+    def __torch_function__(
+        self, func: Callable[..., Any], types: object, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        host = Host.current
+        if host is None:  # a thread that has outlived the simulation
+            return func(*args, **(kwargs or {}))
+        name, rule = _rules.get(func) or _rules.setdefault(func, rule_for(func))
+        return rule(Call(host, name, func, args, dict(kwargs or ())))
+
+
+MODE = _SimulatedDevices()
+
+
+def is_on() -> bool:
+    """False inside an intercepted call, and on a thread that began before the simulation."""
+    return MODE in _get_current_function_mode_stack()
+
+
+def turned_on() -> AbstractContextManager[object]:
+    """For users' code that runs inside an intercepted call."""
+    return nullcontext() if is_on() else MODE
+
+
+def switch(on: bool) -> None:
+    """Put the mode beneath all others on this thread, where hardware would be, or take it away."""
+    others = [_pop_mode() for _ in range(torch._C._len_torch_function_stack())]
+    for mode in [MODE] * on + [mode for mode in reversed(others) if mode is not MODE]:
+        _push_mode(mode)
+
+
+@contextmanager
+def set_aside() -> Iterator[None]:
+    on = is_on()
+    switch(False)
+    try:
+        yield
+    finally:
+        switch(on)
+
+
+def intercepted(func: Callable[..., Any], rule: Rule) -> Callable[..., Any]:
+    """`func`, which torch shows to no mode, under `rule`."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if Host.current is None or not is_on():
+            return func(*args, **kwargs)
+        with set_aside():
+            return rule(Call(Host.current, func.__name__, func, args, kwargs))
+
+    return call

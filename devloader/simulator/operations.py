@@ -1,0 +1,142 @@
+"""How an ordinary torch operation runs when its tensors may be on a card. `rules` has the exceptions."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from devloader.simulator import autocast
+from devloader.simulator.device import unsupported
+from devloader.simulator.host import Host
+from devloader.simulator.memory import storage_of
+from devloader.simulator.streams import current_stream
+
+__tracebackhide__ = True  # pytest then points at the user's line
+
+# These bring a value, or the size of their result, to the host, which therefore waits for the stream.
+_WAITING = frozenset({
+    "__bool__", "__complex__", "__contains__", "__float__", "__index__", "__int__", "allclose", "argwhere", "bincount",
+    "equal", "is_nonzero", "item", "masked_select", "nonzero", "tolist", "unique", "unique_consecutive",
+})  # fmt: skip
+_READING = _WAITING | {"__array__", "__format__", "__repr__", "numpy"}
+_IN_PLACE_OPERATORS = frozenset({"__iand__", "__ilshift__", "__ior__", "__irshift__", "__ixor__", "__setitem__"})
+_NO_CPU_KERNEL = ("from the 'CPU' backend", "not implemented for 'Half'", "not implemented for 'BFloat16'")
+
+
+@dataclass
+class Call:
+    """One intercepted call. Inside it the mode is off, so torch sees plain CPU tensors."""
+
+    __slots__ = ("args", "func", "host", "kwargs", "name")
+    host: Host
+    name: str
+    func: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    def run(self) -> Any:
+        return self.func(*self.args, **self.kwargs)
+
+    def argument(self, position: int, name: str, default: Any = None) -> Any:
+        return self.args[position] if len(self.args) > position else self.kwargs.get(name, default)
+
+    def tensors(self) -> list[torch.Tensor]:
+        return tensors_in((*self.args, *self.kwargs.values()))
+
+    def written(self) -> list[torch.Tensor]:
+        in_place = self.name.endswith("_") and not self.name.endswith("__")
+        if in_place or self.name in _IN_PLACE_OPERATORS or self.kwargs.get("inplace"):
+            return tensors_in(self.args[:1]) or self.tensors()[:1]
+        return tensors_in([self.kwargs.get("out")])
+
+
+def tensors_in(values: Iterable[Any]) -> list[torch.Tensor]:
+    found = []
+    for value in values:
+        if isinstance(value, torch.Tensor):
+            found.append(value)
+        elif isinstance(value, (list, tuple)):
+            found += tensors_in(value)
+    return found
+
+
+def operate(call: Call, operands: list[torch.Tensor] | None = None) -> Any:
+    """Run `call` on the device of its `operands`, by default all its tensors, which must agree."""
+    return run_on(call, common_card(call, call.tensors() if operands is None else operands))
+
+
+def common_card(call: Call, operands: list[torch.Tensor]) -> int | None:
+    """The one card that `operands` are on. A CPU tensor of no dimensions is a number, unless it is written to."""
+    cards = [call.host.memory.card_of(tensor) for tensor in operands]
+    if len(set(cards)) > 1:
+        written = call.written()
+        cards = [
+            card
+            for tensor, card in zip(operands, cards)
+            if card is not None or tensor.dim() > 0 or any(tensor is other for other in written)
+        ]
+        for card in cards:
+            if card != cards[0]:
+                raise RuntimeError(
+                    "Expected all tensors to be on the same device, but found at least two devices, "
+                    f"{call.host.device(cards[0])} and {call.host.device(card)}! (in {call.name})"
+                )
+    return cards[0] if cards else None
+
+
+def run_on(call: Call, card: int | None) -> Any:
+    """Run `call` as `card` would, and put its new tensors there."""
+    host = call.host
+    if "generator" in call.kwargs:
+        _check_generator(call, card)
+    if card is None:
+        result = call.run()
+        if host.copies.in_flight:
+            _check_races(call, None, bool(new_storages(call, result)))
+        return result
+
+    host.start()
+    try:
+        result = autocast.run_for_card(call.run)
+    except RuntimeError as error:
+        if any(text in str(error) for text in _NO_CPU_KERNEL):
+            raise unsupported(f"{call.name} with these arguments: this torch has no CPU kernel for it") from error
+        raise
+    created = new_storages(call, result)
+    for storage in created:
+        host.memory.place_storage(storage, card)
+    if host.copies.in_flight:
+        _check_races(call, card, bool(created))
+        if call.name in _WAITING:
+            current_stream(card).synchronize()
+    return result
+
+
+def new_storages(call: Call, result: object) -> list[Any]:
+    """The storages in `result` that did not come in with the call."""
+    outputs = tensors_in(result.values() if isinstance(result, dict) else [result])
+    if not outputs:
+        return []
+    given = {storage._cdata for storage in map(storage_of, call.tensors()) if storage is not None}
+    return [storage for storage in map(storage_of, outputs) if storage is not None and storage._cdata not in given]
+
+
+def _check_races(call: Call, card: int | None, computed: bool) -> None:
+    written = call.written()
+    # Making a view, or a tensor of the same shape, reads no values.
+    reads = computed and not call.name.startswith("new") and not call.name.endswith("_like")
+    if written or reads or call.name in _READING:
+        call.host.copies.check(None if card is None else current_stream(card).clock, call.tensors(), written)
+
+
+def _check_generator(call: Call, card: int | None) -> None:
+    generator, expected = call.kwargs["generator"], call.host.device(card).type
+    if (
+        generator is not None
+        and generator.device.type != expected
+        and call.host.vendor in (expected, generator.device.type)
+    ):
+        raise RuntimeError(f"Expected a '{expected}' device type for generator but found '{generator.device.type}'")

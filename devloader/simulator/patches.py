@@ -1,0 +1,100 @@
+"""Changes to other modules that can be lifted and applied again."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, MutableMapping
+from dataclasses import dataclass
+from typing import Any
+
+ABSENT: Any = object()
+
+
+@dataclass
+class _Patch:
+    owner: Any
+    name: Any
+    other: Any  # the value that is not in force: ours while lifted, and theirs while applied
+    is_item: bool
+
+    def swap(self) -> None:
+        namespace = self.owner if self.is_item else vars(self.owner)
+        value, self.other = self.other, namespace.get(self.name, ABSENT)
+        if self.is_item:
+            namespace.pop(self.name, None) if value is ABSENT else namespace.update({self.name: value})
+        elif value is not ABSENT:
+            setattr(self.owner, self.name, value)
+        elif self.other is not ABSENT:
+            delattr(self.owner, self.name)
+
+
+class Patches:
+    """Each patch takes effect as it is made."""
+
+    def __init__(self) -> None:
+        self._patches: list[_Patch] = []
+        self._applied = True
+
+    def set(self, owner: object, name: str, value: object) -> None:
+        self._add(_Patch(owner, name, value, is_item=False))
+
+    def set_item(self, owner: MutableMapping[Any, Any], key: object, value: object) -> None:
+        self._add(_Patch(owner, key, value, is_item=True))
+
+    def replace(self, owner: object, name: str, value: object) -> None:
+        """As `set`, if this torch has `name`."""
+        if hasattr(owner, name):
+            self.set(owner, name, value)
+
+    def wrap(self, owner: object, name: str, wrapper: Callable[..., Any]) -> None:
+        """Calls of `name`, if this torch has it, go to `wrapper` with the original as a first argument."""
+        original = getattr(owner, name, None)
+        if original is None:
+            return
+
+        @functools.wraps(original)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            __tracebackhide__ = True
+            # Somebody may have imported it by name, and kept it.
+            return wrapper(original, *args, **kwargs) if self._applied else original(*args, **kwargs)
+
+        self.set(owner, name, call)
+
+    def lift(self) -> None:
+        if self._applied:
+            self._applied = False
+            for patch in reversed(self._patches):
+                patch.swap()
+
+    def apply(self) -> None:
+        if not self._applied:
+            self._applied = True
+            for patch in self._patches:
+                patch.swap()
+
+    def _add(self, patch: _Patch) -> None:
+        patch.swap()
+        self._patches.append(patch)
+
+
+def impostor(real: type, make: Callable[..., Any], also: type | None = None) -> type:
+    """A class to put in the place of `real`, whose constructor torch shows to no mode. Calling it calls `make`."""
+
+    class Impostor(type):
+        def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+            return make(*args, **kwargs)
+
+        def __instancecheck__(cls, instance: object) -> bool:
+            return isinstance(instance, (real, also or real))
+
+        def __getattr__(cls, name: str) -> Any:
+            return getattr(real, name)
+
+        # torch keeps tables of the types that may appear in an operator's signature.
+        def __eq__(cls, other: object) -> bool:
+            return other is cls or other is real
+
+        def __hash__(cls) -> int:
+            return hash(real)
+
+    return Impostor(real.__name__, (), {"__module__": real.__module__, "__qualname__": real.__qualname__})

@@ -1,0 +1,145 @@
+"""The vendor's own modules: `torch.cuda`, or `torch_npu` and `torch_mlu` with their CUDA aliasing modules."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from devloader.simulator import runtime, transfers
+from devloader.simulator.device import refusing
+from devloader.simulator.host import Host, no_cuda
+from devloader.simulator.patches import ABSENT, Patches
+
+__tracebackhide__ = True
+
+# Importing one of these makes "cuda" mean the vendor's device.
+ALIASING_MODULES = {
+    "npu": ("torch_npu.contrib.transfer_to_npu",),
+    "mlu": ("torch_mlu.utils.gpu_migration", "torch_mlu.utils.model_transfer"),
+}
+_LEGACY_TYPES = ("Byte", "Char", "Short", "Int", "Long", "Half", "BFloat16", "Float", "Double", "Bool")
+_CUDA_VERSION = "12.4"
+
+
+def install(host: Host, patches: Patches) -> None:
+    _hide_real_cards(host, patches)
+    if host.vendor == "cuda":
+        patches.set(torch.version, "cuda", torch.version.cuda or _CUDA_VERSION)
+        _stand_in_for_cuda(host, patches)
+    else:
+        _install_plugin(host, patches)
+    if hasattr(torch, "accelerator"):
+        for name, function in runtime.ACCELERATOR.items():
+            patches.replace(torch.accelerator, name, function)
+
+
+def alias_cuda(host: Host, patches: Patches) -> None:
+    host.answers_to_cuda = True
+    _stand_in_for_cuda(host, patches)
+
+
+def _hide_real_cards(host: Host, patches: Patches) -> None:
+    for name in ("cuda", "npu", "mlu", "xpu", "musa", "hpu", "mps"):
+        if module := vars(torch).get(name):
+            patches.replace(module, "is_available", lambda: False)
+            patches.replace(module, "device_count", lambda: 0)
+    patches.set(torch.backends.mps, "is_available", lambda: False)
+    if host.vendor != "cuda":
+
+        def refuse() -> None:
+            raise no_cuda()
+
+        patches.set(torch.cuda, "_lazy_init", refuse)
+        patches.set(torch.version, "cuda", None)
+        patches.set(torch.version, "hip", None)
+    patches.set(torch.backends.cuda, "is_built", lambda: host.vendor == "cuda")
+
+
+def _stand_in_for_cuda(host: Host, patches: Patches) -> None:
+    for name, value in _device_module(host.vendor).items():
+        patches.replace(torch.cuda, name, value)
+    # Whatever is left would reach for the driver, and all of that comes through here first.
+    patches.set(torch.cuda, "_lazy_init", refusing("this part of torch.cuda"))
+    patches.set(torch.backends.cudnn, "is_acceptable", lambda tensor: False)
+
+
+def _device_module(vendor: str) -> dict[str, Any]:
+    contents = runtime.device_module(vendor, "torch.cuda" if vendor == "cuda" else f"torch_{vendor}.{vendor}")
+    return {**contents, **{f"{kind}Tensor": _legacy_type(vendor, f"{kind}Tensor") for kind in _LEGACY_TYPES}}
+
+
+def _legacy_type(vendor: str, name: str) -> type:
+    on_cpu = getattr(torch, name)
+
+    class LegacyType(type):
+        def __call__(cls, *args: Any, device: object = None) -> Any:
+            return on_cpu(*args).to(vendor if device is None else device)
+
+        def __instancecheck__(cls, instance: object) -> bool:
+            return isinstance(instance, torch.Tensor) and instance.type() == f"torch.{vendor}.{name}"
+
+    return LegacyType(name, (), {"__module__": f"torch.{vendor}", "dtype": on_cpu.dtype, "is_cuda": vendor == "cuda"})
+
+
+def _install_plugin(host: Host, patches: Patches) -> None:
+    vendor, plugin = host.vendor, f"torch_{host.vendor}"
+    for name in [name for name in sys.modules if name.partition(".")[0] == plugin]:
+        patches.set_item(sys.modules, name, ABSENT)  # the real plugin
+
+    def add(name: str, contents: dict[str, Any]) -> ModuleType:
+        module = _module(name, contents)
+        patches.set_item(sys.modules, name, module)
+        parent, _, child = name.rpartition(".")
+        if parent:
+            setattr(sys.modules[parent], child, module)
+        return module
+
+    add(plugin, {"__version__": str(torch.__version__).partition("+")[0]})
+    device_module = add(f"{plugin}.{vendor}", _device_module(vendor))
+    amp = add(f"{plugin}.{vendor}.amp", _amp(vendor))
+    for name in ALIASING_MODULES[vendor]:
+        patches.set_item(sys.modules, name, ABSENT)  # so that it goes with the rest
+    add(ALIASING_MODULES[vendor][0].rpartition(".")[0], {})
+
+    patches.set(torch, vendor, device_module)
+    patches.set_item(sys.modules, f"torch.{vendor}", device_module)
+    patches.set_item(sys.modules, f"torch.{vendor}.amp", amp)
+    # The name under which torch's own Python code looks for a plugin.
+    patches.set(torch._C, "_get_privateuse1_backend_name", lambda: vendor)
+
+    def tensor_to_card(tensor: torch.Tensor, device: object = None, non_blocking: bool = False, **options: Any) -> Any:
+        return tensor.to(transfers.named_card(host, vendor, device), non_blocking=non_blocking, **options)
+
+    patches.set(torch.Tensor, vendor, tensor_to_card)
+    patches.set(torch.Tensor, f"is_{vendor}", property(lambda tensor: host.memory.card_of(tensor) is not None))
+    patches.set(torch.nn.Module, vendor, lambda module, device=None: module._apply(lambda t: tensor_to_card(t, device)))
+
+
+def _module(name: str, contents: dict[str, Any]) -> ModuleType:
+    def missing(attribute: str) -> None:
+        raise AttributeError(f"devloader cannot simulate {name}.{attribute}. Run this on a real card.")
+
+    module = ModuleType(name)
+    vars(module).update(contents, __path__=[], __spec__=ModuleSpec(name, None, is_package=True), __getattr__=missing)
+    return module
+
+
+def _amp(vendor: str) -> dict[str, Any]:
+    class autocast(torch.autocast):
+        def __init__(self, enabled: bool = True, dtype: torch.dtype = torch.float16, cache_enabled: bool = True):
+            super().__init__(vendor, dtype, enabled, cache_enabled)
+
+    scaler: Callable[..., Any] = refusing("GradScaler before torch 2.3", "Use bfloat16, which needs none")
+    if hasattr(torch.amp, "GradScaler"):
+
+        class GradScaler(torch.amp.GradScaler):
+            def __init__(self, *args: Any, **kwargs: Any) -> None:
+                super().__init__(vendor, *args, **kwargs)
+
+        scaler = GradScaler
+    return {"autocast": autocast, "GradScaler": scaler}

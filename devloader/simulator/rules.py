@@ -1,0 +1,202 @@
+"""The calls that are not ordinary operations, by name. ".name" reads an attribute of a tensor and ".name=" sets it."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from devloader.simulator import transfers
+from devloader.simulator.device import unsupported
+from devloader.simulator.operations import Call, common_card, operate, run_on, tensors_in
+from devloader.simulator.streams import current_stream
+
+__tracebackhide__ = True
+
+Rule = Callable[[Call], Any]
+
+
+def ordinary(call: Call) -> Any:
+    if call.kwargs and ("device" in call.kwargs or "pin_memory" in call.kwargs):
+        return transfers.with_device(call)
+    return operate(call)
+
+
+def _card(call: Call) -> int | None:
+    return call.host.memory.card_of(call.argument(0, "input"))
+
+
+def _attribute(on_card: Callable[[Call, int], Any]) -> Rule:
+    """A rule that leaves other tensors alone."""
+
+    def rule(call: Call) -> Any:
+        card = _card(call)
+        return run_on(call, None) if card is None else on_card(call, card)
+
+    return rule
+
+
+def _numpy(call: Call, card: int) -> Any:
+    if call.kwargs.get("force"):
+        return transfers.move(call.host, call.args[0], "cpu").numpy(force=True)
+    raise TypeError(
+        f"can't convert {call.host.device(card)} device type tensor to numpy. "
+        "Use Tensor.cpu() to copy the tensor to host memory first."
+    )
+
+
+def _exported(call: Call, card: int) -> Any:
+    raise unsupported("handing a device tensor to another library", "Move it to the CPU first")
+
+
+def _text(call: Call, card: int) -> Any:
+    """torch prints a tensor in Python, and adds the device itself when it is shown one."""
+    from devloader.simulator.mode import MODE
+
+    tensor = call.args[0]
+    stream = current_stream(card)
+    call.host.copies.check(stream.clock, [tensor])
+    stream.synchronize()
+    if call.name == "__format__" and tensor.dim() == 0:
+        return call.run()
+    with MODE:
+        if call.name == "__format__":
+            return object.__format__(*call.args)
+        return torch._tensor_str._str(tensor, **call.kwargs)
+
+
+def _gradient(call: Call) -> Any:
+    """Autograd made it where no mode could see."""
+    gradient = call.run()
+    if gradient is not None:
+        call.host.memory.place(gradient, _card(call))
+    return gradient
+
+
+def _register_hook(call: Call) -> Any:
+    host, hook, card = call.host, call.argument(1, "hook"), _card(call)
+    tensor = weakref.ref(call.args[0])  # a parameter may move after its hook was registered
+
+    def placed(gradient: torch.Tensor | None) -> Any:
+        if gradient is not None:
+            host.memory.place(gradient, card if (owner := tensor()) is None else host.memory.card_of(owner))
+        return hook(gradient)
+
+    return call.func(call.args[0], placed)
+
+
+def _index(call: Call) -> Any:
+    """Indices may be on the CPU whatever they index. A value that is assigned to a slice is simply copied."""
+    host, card = call.host, _card(call)
+    indices = tensors_in(call.args[1:2] or call.kwargs.get("indices", ()))
+    for index in indices:
+        if index.dim() > 0 and host.memory.card_of(index) not in (None, card):
+            raise RuntimeError(
+                f"indices should be either on cpu or on the same device as the indexed tensor ({host.device(card)})"
+            )
+    if any(index.dim() > 0 for index in indices):
+        common_card(call, [call.args[0], *tensors_in(call.args[2:3])])
+    result = run_on(call, card)
+    if card is not None and any(index.dtype == torch.bool for index in indices):
+        current_stream(card).synchronize()
+    return result
+
+
+def _first_decides(call: Call) -> Any:
+    """Its other tensors only give sizes, or are allowed to be anywhere."""
+    return transfers.with_device(call)
+
+
+def _recurrent(call: Call) -> Any:
+    """The batch sizes of a packed sequence stay on the CPU."""
+    return operate(call, [tensor for tensor in call.tensors() if tensor.is_floating_point()])
+
+
+def _pack(call: Call) -> Any:
+    host, lengths = call.host, call.args[1]
+    if (card := host.memory.card_of(lengths)) is not None:
+        raise RuntimeError(
+            f"'lengths' argument should be a 1D CPU int64 tensor, but got {lengths.dim()}D {host.device(card)} Long tensor"
+        )
+    data, sizes = _first_decides(call)
+    host.memory.place(sizes, None)
+    return data, sizes
+
+
+def _each(call: Call) -> Any:
+    """The `_foreach` and fused operations, where only the tensors at one position need agree."""
+    lists = [arg for arg in call.args if isinstance(arg, (list, tuple)) and arg and isinstance(arg[0], torch.Tensor)]
+    if call.name == "_foreach_copy_":
+        return call.run()
+    cards = [common_card(call, list(row)) for row in zip(*lists)]
+    result = run_on(call, next((card for card in cards if card is not None), None))
+    if len(set(cards)) > 1 and not call.name.endswith("_"):
+        for tensor, card in zip(result, cards):
+            call.host.memory.place(tensor, card)
+    return result
+
+
+def scripted(call: Call) -> Any:
+    """TorchScript, whose operations no mode sees. It runs where its first device tensor is."""
+    cards = map(call.host.memory.card_of, call.tensors())
+    return run_on(call, next((card for card in cards if card is not None), None))
+
+
+def _table(rules: dict[str, Rule]) -> dict[str, Rule]:
+    return {name: rule for names, rule in rules.items() for name in names.split()}
+
+
+_RULES = _table({
+    # These neither read values nor mind where their tensors are. The first few are here for speed.
+    ".shape .dtype .ndim .requires_grad .grad_fn .is_leaf .is_sparse .layout .data size dim stride numel data_ptr "
+    "is_contiguous is_floating_point is_complex untyped_storage _set_grad_enabled __len__ "
+    ".data= set_ _has_compatible_shallow_copy_type is_set_to is_same_size result_type backward grad "
+    "requires_grad_ detach_ share_memory_ squeeze_ unsqueeze_ t_ transpose_ as_strided_ "
+    "broadcast_tensors atleast_1d atleast_2d atleast_3d __reduce_ex__ __setstate__": Call.run,
+
+    ".device": lambda call: transfers.device_of(call.host, call.args[0]),
+    ".is_cpu": _attribute(lambda call, card: False),
+    ".is_cuda": _attribute(lambda call, card: call.host.answers_to_cuda),
+    "get_device": _attribute(lambda call, card: card),
+    "numpy __array__": _attribute(_numpy),
+    "__dlpack__ __dlpack_device__": _attribute(_exported),
+    "__repr__ __format__": _attribute(_text),
+    ".grad ._grad": _gradient,
+    "register_hook": _register_hook,
+
+    "device": transfers.device,
+    "_parse_to": transfers.parse_to,
+    "to": transfers.to,
+    "cuda": transfers.cuda,
+    "cpu": transfers.cpu,
+    "type": transfers.legacy_type,
+    "type_as": transfers.type_as,
+    "copy_": transfers.copy_,
+    "pin_memory": transfers.pin_memory,
+    "is_pinned": lambda call: not call.host.in_bad_fork() and call.host.memory.is_pinned(call.args[0]),
+    "tensor as_tensor asarray": transfers.from_data,
+    "arange empty empty_strided eye full linspace logspace ones rand randint randn randperm scalar_tensor "
+    "zeros": transfers.factory,
+    "sparse_coo_tensor sparse_compressed_tensor sparse_csr_tensor sparse_csc_tensor sparse_bsr_tensor "
+    "sparse_bsc_tensor": transfers.sparse_factory,
+
+    "__getitem__ __setitem__ index_put index_put_": _index,
+    "view_as reshape_as expand_as resize_as_ view reshape expand repeat narrow split chunk topk tensor_split "
+    "new new_empty new_zeros new_ones new_full new_tensor ctc_loss module_load __deepcopy__": _first_decides,
+    "lstm gru rnn_tanh rnn_relu": _recurrent,
+    "_pack_padded_sequence _pad_packed_sequence": _pack,
+})  # fmt: skip
+
+
+def rule_for(func: Any) -> tuple[str, Rule]:
+    name = getattr(func, "__name__", "")
+    if name in ("__get__", "__set__"):
+        name = f".{getattr(func.__self__, '__name__', '')}{'=' * (name == '__set__')}"
+    elif isinstance(func, (torch._ops.OpOverload, torch._ops.OpOverloadPacket)):
+        # torch.ops has the same names with other signatures.
+        return name.partition(".")[0], ordinary
+    if name.startswith(("_foreach_", "_fused_adam", "_fused_sgd", "_fused_adagrad")):
+        return name, _each
+    return name, _RULES.get(name, ordinary)

@@ -1,0 +1,233 @@
+"""The functions of `torch.cuda`, `torch.npu`, `torch.mlu` and `torch.accelerator`.
+
+They hold no state, so one that a module imported by name still works in a later simulation.
+"""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Callable, Iterable
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+
+from devloader.simulator import streams
+from devloader.simulator.device import make_device, refusing
+from devloader.simulator.host import CARDS, Host, running
+from devloader.simulator.memory import Span
+
+_CARD_BYTES = 16 << 30
+# With these set, is_available() asks the management library. Without, it starts the driver, which spoils fork.
+_FORK_SAFE_CHECKS = {"cuda": "PYTORCH_NVML_BASED_CUDA_CHECK", "mlu": "PYTORCH_CNDEV_BASED_MLU_CHECK"}
+_SUCCESS, _INVALID_VALUE, _ALREADY_REGISTERED, _NOT_REGISTERED = 0, 1, 712, 713  # cudaError
+
+
+def is_available() -> bool:
+    host = Host.current
+    if host is not None and host.vendor in _FORK_SAFE_CHECKS:
+        host.probed |= os.environ.get(_FORK_SAFE_CHECKS[host.vendor]) != "1"
+    return host is not None
+
+
+def current_device() -> int:
+    return running().required_card()
+
+
+def set_device(device: object) -> None:
+    with_card = _Selected(device).card
+    if with_card is not None:
+        running().thread.card = with_card
+
+
+class _Selected:
+    """`torch.cuda.device`. As there, a negative index selects nothing."""
+
+    def __init__(self, device: object) -> None:
+        self.card = None if isinstance(device, int) and device < 0 else running().required_card(device)
+        self._thread = running().thread
+
+    def __enter__(self) -> None:
+        self._previous = self._thread.card
+        if self.card is not None:
+            self._thread.card = self.card
+
+    def __exit__(self, *error: object) -> None:
+        if self.card is not None:
+            self._thread.card = self._previous
+
+
+def get_device_properties(device: object = None) -> SimpleNamespace:
+    host = running()
+    if isinstance(device, int) and not 0 <= device < CARDS:
+        raise AssertionError("Invalid device id")
+    host.required_card(device)
+    return SimpleNamespace(
+        name=f"Simulated {host.title}", major=8, minor=0, total_memory=_CARD_BYTES, multi_processor_count=1
+    )
+
+
+def memory_allocated(device: object = None) -> int:
+    host = running()
+    if not host.started:
+        return 0
+    card = host.required_card(device)
+    allocated = host.memory.allocated(card)
+    host.peak_bytes[card] = max(host.peak_bytes[card], allocated)
+    return allocated
+
+
+def max_memory_allocated(device: object = None) -> int:
+    """The most that has been reported: counting at each allocation would be too slow."""
+    memory_allocated(device)
+    return running().peak_bytes[running().required_card(device)] if running().started else 0
+
+
+def reset_peak_memory_stats(device: object = None) -> None:
+    running().peak_bytes[running().required_card(device)] = 0
+
+
+def memory_stats(device: object = None) -> dict[str, int]:
+    figures = {"current": memory_allocated(device), "peak": max_memory_allocated(device)}
+    return {
+        f"{kind}_bytes.all.{when}": n for kind in ("allocated", "active", "reserved") for when, n in figures.items()
+    }
+
+
+def mem_get_info(device: object = None) -> tuple[int, int]:
+    return _CARD_BYTES - memory_allocated(running().required_card(device)), _CARD_BYTES
+
+
+# The cards draw from the CPU's generator. That is what makes dropout, and so training, identical to the CPU's.
+
+
+def manual_seed(seed: int) -> None:
+    torch.default_generator.manual_seed(int(seed))
+
+
+def set_rng_state(new_state: torch.Tensor, device: object = None) -> None:
+    torch.set_rng_state(new_state)
+
+
+def set_rng_state_all(new_states: Iterable[torch.Tensor]) -> None:
+    for state in new_states:
+        set_rng_state(state)
+
+
+class _Cudart:
+    """The part of the CUDA runtime that page-locks existing memory."""
+
+    cudaError = SimpleNamespace(success=_SUCCESS)
+
+    def cudaHostRegister(self, address: int, nbytes: int, flags: int) -> int:
+        host, span = running(), Span(address, address + nbytes)
+        if nbytes <= 0 or not span.is_mapped():
+            return _INVALID_VALUE
+        if host.memory.is_registered(span):
+            return _ALREADY_REGISTERED
+        host.memory.register(span)
+        return _SUCCESS
+
+    def cudaHostUnregister(self, address: int) -> int:
+        host = running()
+        span = host.memory.unregister(address)
+        if span is None:
+            return _NOT_REGISTERED
+        host.copies.release(span)
+        return _SUCCESS
+
+
+def cudart() -> _Cudart:
+    running().start()
+    return _Cudart()
+
+
+def _nothing(*args: object, **kwargs: object) -> None:
+    """Stands for housekeeping that a simulated card has no need of."""
+
+
+_SHARED: dict[str, Callable[..., Any]] = {
+    "is_available": is_available,
+    "device_count": lambda: CARDS if Host.current else 0,
+    "current_stream": streams.current_stream,
+    "set_stream": streams.set_stream,
+    "synchronize": streams.synchronize,
+    "empty_cache": _nothing,
+    "memory_allocated": memory_allocated,
+    "memory_reserved": memory_allocated,
+    "max_memory_allocated": max_memory_allocated,
+    "max_memory_reserved": max_memory_allocated,
+    "memory_stats": memory_stats,
+    "reset_peak_memory_stats": reset_peak_memory_stats,
+    "reset_accumulated_memory_stats": _nothing,
+}
+
+_DEVICE_MODULE: dict[str, Callable[..., Any]] = {
+    **_SHARED,
+    "init": lambda: running().start(),
+    "is_initialized": lambda: running().started and not running().in_bad_fork(),
+    "_is_in_bad_fork": lambda: running().in_bad_fork(),
+    "current_device": current_device,
+    "set_device": set_device,
+    "device": _Selected,
+    "device_of": lambda obj: _Selected(obj.get_device()),
+    "get_device_properties": get_device_properties,
+    "get_device_name": lambda device=None: get_device_properties(device).name,
+    "get_device_capability": lambda device=None: (get_device_properties(device).major, 0),
+    "is_bf16_supported": lambda including_emulation=True: True,
+    "get_amp_supported_dtype": lambda: [torch.float16, torch.bfloat16],
+    "Stream": streams.Stream,
+    "Event": streams.Event,
+    "stream": streams.stream,
+    "StreamContext": streams.stream,
+    "default_stream": streams.default_stream,
+    "is_current_stream_capturing": lambda: False,
+    "ipc_collect": _nothing,
+    "set_per_process_memory_fraction": _nothing,
+    "reset_max_memory_allocated": reset_peak_memory_stats,
+    "mem_get_info": mem_get_info,
+    "manual_seed": manual_seed,
+    "manual_seed_all": manual_seed,
+    "seed": lambda: _nothing(torch.default_generator.seed()),
+    "seed_all": lambda: _nothing(torch.default_generator.seed()),
+    "initial_seed": torch.initial_seed,
+    "get_rng_state": lambda device=None: torch.get_rng_state(),
+    "get_rng_state_all": lambda: [torch.get_rng_state() for _ in range(CARDS)],
+    "set_rng_state": set_rng_state,
+    "set_rng_state_all": set_rng_state_all,
+    "graph": refusing("graph capture"),
+    "make_graphed_callables": refusing("graph capture"),
+}
+
+ACCELERATOR: dict[str, Callable[..., Any]] = {
+    **_SHARED,
+    "current_accelerator": lambda check_available=False: make_device(running().vendor),
+    "current_device_index": current_device,
+    "current_device_idx": current_device,
+    "set_device_index": set_device,
+    "set_device_idx": set_device,
+    "device_index": lambda device: _Selected(-1 if device is None else device),
+    "get_memory_info": mem_get_info,
+    "empty_host_cache": _nothing,
+    "get_device_capability": refusing("torch.accelerator.get_device_capability"),
+    "Graph": refusing("graph capture"),
+}
+
+
+def device_module(vendor: str, home: str) -> dict[str, Any]:
+    """The contents of `torch.<vendor>`. Its functions claim `home` as their module, which is how aliases are told."""
+
+    def moved(function: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(function)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            return function(*args, **kwargs)
+
+        call.__module__ = home
+        return call
+
+    contents = {name: each if isinstance(each, type) else moved(each) for name, each in _DEVICE_MODULE.items()}
+    contents[f"{vendor.upper()}Graph"] = refusing("graph capture")
+    if vendor == "cuda":
+        contents["cudart"] = cudart
+    return contents

@@ -1,0 +1,57 @@
+"""Tensors that leave the process. A file names each storage's device, exactly as one from a real card does."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from multiprocessing.reduction import ForkingPickler
+from typing import Any
+
+import torch
+from torch.multiprocessing.reductions import reduce_tensor
+
+from devloader.simulator import mode
+from devloader.simulator.device import parse
+from devloader.simulator.host import CARDS, Host, running
+from devloader.simulator.patches import Patches
+
+
+def install(host: Host, patches: Patches) -> None:
+    def location_tag(original: Callable[[Any], str], storage: Any) -> str:
+        card = host.memory.card_holding(_untyped(storage))
+        return original(storage) if card is None else str(host.device(card))
+
+    def restore(original: Callable[[Any, str], Any], storage: Any, location: str) -> Any:
+        device_type, index = parse(location)
+        if not host.answers_to(device_type):
+            return original(storage, location)
+        if (index or 0) >= CARDS:
+            raise RuntimeError(
+                f"Attempting to deserialize object on {host.title} device {index} but torch.{host.vendor}.device_count() "
+                f"is {CARDS}. Please use torch.load with map_location to map your storages to an existing device."
+            )
+        host.memory.place_storage(_untyped(storage), host.card(location))
+        return storage
+
+    patches.wrap(torch.serialization, "location_tag", location_tag)
+    patches.wrap(torch.serialization, "default_restore_location", restore)
+    for kind in (torch.Tensor, torch.nn.Parameter):
+        patches.set_item(ForkingPickler._extra_reducers, kind, _reduce)  # type: ignore[attr-defined]
+
+
+def _untyped(storage: Any) -> Any:
+    return getattr(storage, "_untyped_storage", storage)
+
+
+def _reduce(tensor: torch.Tensor) -> Any:
+    """Between processes a device tensor is shared, as CUDA's are, and stays on its card."""
+    card = running().memory.card_of(tensor)
+    with mode.set_aside():
+        reduced = reduce_tensor(tensor)
+    return reduced if card is None else (_rebuild, (*reduced, card))
+
+
+def _rebuild(rebuild: Callable[..., torch.Tensor], arguments: tuple[Any, ...], card: int) -> torch.Tensor:
+    tensor = rebuild(*arguments)
+    running().start()
+    running().memory.place(tensor, card)
+    return tensor

@@ -1,0 +1,138 @@
+"""Streams and events. Work is done as it is asked for, so all they carry is order: see `races`."""
+
+from __future__ import annotations
+
+import itertools
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from devloader.simulator.host import running
+from devloader.simulator.races import Clock
+
+# query() says no at first, as it would while a copy runs, and then yes, so that polling loops end.
+_POLLS_UNTIL_DONE = 3
+
+
+class _Point:
+    """A place in a stream's work that the host can wait for."""
+
+    def __init__(self) -> None:
+        self.clock = Clock()
+        self._polls = 0
+
+    def synchronize(self) -> None:
+        running().copies.wait(self.clock)
+        self._polls = 0
+
+    def query(self) -> bool:
+        self._polls += 1
+        if self._polls < _POLLS_UNTIL_DONE and running().copies.pending(self.clock):
+            return False
+        self.synchronize()
+        return True
+
+
+class Stream(_Point):
+    _ids = itertools.count()
+
+    def __init__(self, device: object = None, priority: int = 0, *, _default: bool = False) -> None:
+        super().__init__()
+        host = running()
+        self.device_index = host.required_card(device)
+        self.device = host.device(self.device_index)
+        self.priority = priority
+        self.stream_id = next(self._ids)
+        self._entered: list[Any] = []
+        if not _default:
+            default_stream(self.device_index)
+        host.streams[self.device_index].append(self)
+
+    def wait_event(self, event: Event) -> None:
+        self.clock.merge(event.clock)
+
+    def wait_stream(self, stream: Stream) -> None:
+        self.clock.merge(stream.clock)
+
+    def record_event(self, event: Event | None = None) -> Event:
+        event = Event() if event is None else event
+        event.record(self)
+        return event
+
+    def is_capturing(self) -> bool:
+        return False
+
+    def __enter__(self) -> Stream:
+        self._entered.append(stream(self))
+        self._entered[-1].__enter__()
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._entered.pop().__exit__(None, None, None)
+
+    def __repr__(self) -> str:
+        return f"<simulated Stream device={self.device} stream_id={self.stream_id}>"
+
+
+class Event(_Point):
+    def __init__(self, enable_timing: bool = False, blocking: bool = False, interprocess: bool = False) -> None:
+        super().__init__()
+        self.device = None
+        self._timed = enable_timing
+        self._recorded_at: float | None = None
+
+    def record(self, stream: Stream | None = None) -> None:
+        stream = current_stream() if stream is None else stream
+        if self.device not in (None, stream.device):
+            raise RuntimeError(f"Event device {self.device} does not match recording stream's device {stream.device}.")
+        self.device, self.clock = stream.device, Clock(stream.clock)
+        self._recorded_at, self._polls = time.perf_counter(), 0
+
+    def wait(self, stream: Stream | None = None) -> None:
+        (current_stream() if stream is None else stream).wait_event(self)
+
+    def elapsed_time(self, end_event: Event) -> float:
+        if self._recorded_at is None or end_event._recorded_at is None:
+            raise RuntimeError("Both events must be recorded before calculating elapsed time.")
+        if not (self._timed and end_event._timed):
+            raise RuntimeError("Both events must be created with argument 'enable_timing=True'.")
+        return (end_event._recorded_at - self._recorded_at) * 1000
+
+
+def default_stream(device: object = None) -> Stream:
+    host = running()
+    card = host.required_card(device)
+    return host.streams[card][0] if host.streams[card] else Stream(card, _default=True)
+
+
+def current_stream(device: object = None) -> Stream:
+    host = running()
+    card = host.required_card(device)
+    return host.thread.streams.get(card) or default_stream(card)
+
+
+def set_stream(stream: Stream | None) -> None:
+    if stream is not None:
+        thread = running().thread
+        thread.card, thread.streams[stream.device_index] = stream.device_index, stream
+
+
+@contextmanager
+def stream(stream: Stream | None) -> Iterator[None]:
+    if stream is None:
+        yield
+        return
+    thread = running().thread
+    card, previous = thread.card, current_stream(stream.device_index)
+    set_stream(stream)
+    try:
+        yield
+    finally:
+        thread.card, thread.streams[stream.device_index] = card, previous
+
+
+def synchronize(device: object = None) -> None:
+    host = running()
+    for each in host.streams[host.required_card(device)]:
+        each.synchronize()

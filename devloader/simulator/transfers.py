@@ -1,0 +1,231 @@
+"""Calls that name a device or move data between devices: factories, `to`, `copy_` and pinning."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from devloader.simulator import autograd
+from devloader.simulator.device import CPU, make_device, parse
+from devloader.simulator.host import Host
+from devloader.simulator.memory import Span, span_of, storage_of
+from devloader.simulator.operations import Call, common_card, operate, run_on, tensors_in
+from devloader.simulator.streams import current_stream
+
+__tracebackhide__ = True
+
+
+def to(call: Call) -> Any:
+    tensor, *rest = call.args
+    names = ["device", "dtype"]
+    if rest and isinstance(rest[0], (torch.dtype, torch.Tensor)):
+        names = ["dtype" if isinstance(rest[0], torch.dtype) else "tensor"]
+    options = dict(zip([*names, "non_blocking", "copy"], rest), **call.kwargs)
+    other = options.pop("tensor", options.pop("other", None))
+    if other is not None:
+        options.update(device=device_of(call.host, other), dtype=other.dtype)
+    return move(call.host, tensor, **options)
+
+
+def cuda(call: Call) -> Any:
+    options = dict(zip(["device", "non_blocking"], call.args[1:]), **call.kwargs)
+    options["device"] = named_card(call.host, "cuda", options.get("device"))
+    return move(call.host, call.args[0], **options)
+
+
+def named_card(host: Host, device_type: str, device: object) -> Any:
+    """The device that `.cuda(device)`, or its like for `device_type`, means."""
+    card = host.card(f"{device_type}:{device}" if isinstance(device, int) else device or device_type)
+    if card is None:
+        raise RuntimeError(f"Invalid device, must be {device_type} device")
+    return host.device(card)
+
+
+def cpu(call: Call) -> Any:
+    return move(call.host, call.args[0], CPU, **call.kwargs)
+
+
+def type_as(call: Call) -> Any:
+    other = call.argument(1, "other")
+    return move(call.host, call.args[0], device_of(call.host, other), dtype=other.dtype)
+
+
+def legacy_type(call: Call) -> Any:
+    """`Tensor.type`, whose names carry the device: "torch.cuda.FloatTensor"."""
+    host, tensor, wanted = call.host, call.args[0], call.argument(1, "dtype")
+    card = host.memory.card_of(tensor)
+    if wanted is None:
+        return call.run() if card is None else call.run().replace("torch.", f"torch.{host.vendor}.", 1)
+    if isinstance(wanted, torch.dtype) or wanted is torch.Tensor and card is None:
+        return operate(call)
+    *_, owner, kind = (wanted if isinstance(wanted, str) else f"{wanted.__module__}.{wanted.__name__}").split(".")
+    if owner not in ("cuda", host.vendor):
+        return move(host, tensor, CPU).type(wanted)
+    return move(host, tensor, owner if card is None else host.device(card), dtype=getattr(torch, kind).dtype)
+
+
+def device_of(host: Host, tensor: torch.Tensor) -> Any:
+    card = host.memory.card_of(tensor)
+    return tensor.device if card is None else host.device(card)
+
+
+def move(host: Host, tensor: torch.Tensor, device: Any = None, non_blocking: bool = False, **options: Any) -> Any:
+    source = host.memory.card_of(tensor)
+    target = source if device is None else host.card(device)
+    call = Call(host, "to", torch.Tensor.to, (tensor,), {"device": device if target is None else CPU, **options})
+    if source == target:
+        call.kwargs["non_blocking"] = non_blocking
+        return run_on(call, source)
+    call.kwargs["copy"] = True
+    result = call.run()
+    host.memory.place(result, target)
+    if target is None and non_blocking and result.is_cpu:
+        _pin(host, result)
+    _transfer(host, tensor, result, non_blocking)
+    if result.grad_fn is not None:
+        autograd.mark_transfer(result.grad_fn, source)
+    return result
+
+
+def copy_(call: Call) -> Any:
+    host, destination, source = call.host, call.args[0], call.argument(1, "src", call.kwargs.get("other"))
+    if not isinstance(source, torch.Tensor) or host.memory.card_of(source) == host.memory.card_of(destination):
+        return operate(call)
+    _transfer(host, source, destination, call.argument(2, "non_blocking", False))
+    return call.run()
+
+
+def _transfer(host: Host, source: torch.Tensor, destination: torch.Tensor, non_blocking: bool) -> None:
+    """Order a copy between two devices among the others. It must come before `destination` is overwritten."""
+    origin, target = host.memory.card_of(source), host.memory.card_of(destination)
+    stream = current_stream(target if origin is None else origin)
+    if origin is not None and target is not None:
+        # torch makes the two cards' current streams wait for each other.
+        stream.wait_stream(current_stream(target))
+        current_stream(target).wait_stream(stream)
+        host.copies.check(stream.clock, [source], [destination])
+        return
+    # The driver reads and writes pageable memory before it returns, whatever was asked.
+    pinned = non_blocking and host.memory.is_pinned(source if origin is None else destination)
+    host.copies.check(stream.clock, [source], [destination])
+    if not non_blocking or (target is None and not pinned):
+        stream.synchronize()
+        return
+    span, owner = Span(0, 0), None
+    # A source with gaps is packed into a buffer first.
+    if pinned and origin is None and _is_dense(source):
+        span = span_of(source)
+        owner = None if host.memory.is_registered(span) else storage_of(source)
+    host.copies.begin(stream.stream_id, stream.clock, destination, span, owner)
+
+
+def _is_dense(tensor: torch.Tensor) -> bool:
+    span = span_of(tensor)
+    return span.end - span.start == tensor.numel() * tensor.element_size()
+
+
+def factory(call: Call) -> Any:
+    """`zeros` and its like, which make CPU tensors unless told otherwise, whatever holds their sizes."""
+    return create(call, call.host.memory.card_of(out) if (out := call.kwargs.get("out")) is not None else None)
+
+
+def from_data(call: Call) -> Any:
+    """`tensor`, `as_tensor` and `asarray`, which leave a tensor on its device, and may not copy."""
+    host = call.host
+    if call.name == "as_tensor":
+        call.args, call.kwargs = (), dict(zip(["data", "dtype", "device"], call.args), **call.kwargs)
+    data = call.argument(0, "obj" if call.name == "asarray" else "data")
+    source = host.memory.card_of(data) if isinstance(data, torch.Tensor) else None
+    device = call.kwargs.get("device")
+    target = source if device is None else host.card(device)
+    if source == target:
+        return create(call, source)
+    # Made where the data is, and then moved, or the result could share the data's memory.
+    call.kwargs["device"] = None
+    made = create(call, source)
+    if made.requires_grad and made.is_leaf and made is not data:
+        return move(host, made.detach(), device).requires_grad_()
+    return move(host, made, device)
+
+
+def create(call: Call, default: int | None) -> Any:
+    """Run a call that may take `device` and `pin_memory`. Without a device, its result is on `default`."""
+    host, device = call.host, call.kwargs.get("device")
+    card = default if device is None else host.card(device)
+    if card is not None and device is not None:
+        call.kwargs["device"] = CPU
+    pinned = call.kwargs.pop("pin_memory", False)
+    if pinned and card is not None:
+        raise RuntimeError("Only dense CPU tensors can be pinned")
+    result = run_on(call, card)
+    if pinned:
+        _pin(host, result)
+    return result
+
+
+def with_device(call: Call) -> Any:
+    """Any other call with `device` or `pin_memory`, such as `zeros_like`."""
+    return create(call, common_card(call, call.tensors()[:1]))
+
+
+def sparse_factory(call: Call) -> Any:
+    """A sparse tensor shares the memory of its indices and values, so they move first."""
+    if (device := call.kwargs.get("device")) is not None:
+
+        def moved(value: Any) -> Any:
+            return move(call.host, value, device) if isinstance(value, torch.Tensor) else value
+
+        call.args = tuple(map(moved, call.args))
+        call.kwargs = {name: moved(value) for name, value in call.kwargs.items()}
+    return create(call, common_card(call, tensors_in(call.args)))
+
+
+def pin_memory(call: Call) -> Any:
+    host, tensor = call.host, call.args[0]
+    if (card := host.memory.card_of(tensor)) is not None:
+        name = tensor.type().replace("torch.", f"torch.{host.device(card).type}.", 1)
+        raise RuntimeError(f"cannot pin '{name}' only dense CPU tensors can be pinned")
+    host.required_card(call.argument(1, "device"))
+    if host.memory.is_pinned(tensor):
+        return tensor
+    if tensor.layout is not torch.strided or tensor.is_nested:
+        result = tensor.clone()
+    else:
+        # As in torch: the strides are kept, so an expanded tensor is refused.
+        result = tensor.new_empty_strided(tensor.shape, tensor.stride()).copy_(tensor)
+    _pin(host, result)
+    return result
+
+
+def _pin(host: Host, tensor: torch.Tensor) -> None:
+    host.start()
+    host.memory.pin(tensor)
+
+
+def device(call: Call) -> Any:
+    """`torch.device`. Naming a device starts nothing, and checks no index."""
+    host, name, index = call.host, call.argument(0, "type", call.kwargs.get("device")), call.argument(1, "index")
+    device_type, given = (host.vendor, name) if type(name) is int else parse(name)
+    if not host.answers_to(device_type):
+        return call.run()
+    if given is not None and index is not None:
+        raise RuntimeError(f"type (string) must not include an index because index was passed explicitly: {name}")
+    index = given if index is None else index
+    if index is not None and index < 0:
+        raise RuntimeError("Device index must not be negative")
+    return make_device(host.vendor, None if index is None else int(index))
+
+
+def parse_to(call: Call) -> Any:
+    """The parser behind `Module.to`."""
+    named = call.argument(0, "device")
+    if isinstance(named, torch.Tensor):
+        return (device_of(call.host, named), *call.run()[1:])
+    if not (type(named) is int or call.host.answers_to(parse(named)[0])):
+        return call.run()
+    if call.args:
+        call.args = (CPU, *call.args[1:])
+    else:
+        call.kwargs["device"] = CPU
+    return (device(Call(call.host, "device", torch.device, (named,), {})), *call.run()[1:])
