@@ -122,19 +122,19 @@ def _spdl_pool(job):
 
     # Half as much again leaves room for ragged batches; pages that are never written cost nothing.
     segment = size_of(job.first_batch()) * 3 // 2
-    # Each SPDL reader and writer takes the segments off the one tracker they share, which prints a traceback.
-    with mock.patch("spdl.pipeline._arena._shm.resource_tracker"):
-        shards = [
-            iterate_in_subprocess(
-                partial(_shard, job, worker), buffer_size=PREFETCH, arena=SharedMemorySegmentPool(segment, PREFETCH + 2)
-            )
-            for worker in range(job.workers)
-        ]
-        batches = map(next, itertools.cycle([iter(shard) for shard in shards]))
-        if job.device:
-            yield from _run_dry(batches, partial(_spdl_pipeline, pin_memory, job.workers))
-        else:
-            yield batches
+    # Until this process ends, SPDL would strike each segment off the resource tracker twice, with a traceback.
+    mock.patch("spdl.pipeline._arena._shm.resource_tracker").start()
+    shards = [
+        iterate_in_subprocess(
+            partial(_shard, job, worker), buffer_size=PREFETCH, arena=SharedMemorySegmentPool(segment, PREFETCH + 2)
+        )
+        for worker in range(job.workers)
+    ]
+    batches = map(next, itertools.cycle([iter(shard) for shard in shards]))
+    if job.device:
+        yield from _run_dry(batches, partial(_spdl_pipeline, pin_memory, job.workers))
+    else:
+        yield batches
 
 
 @_peer
