@@ -6,7 +6,7 @@ import functools
 import math
 import os
 import warnings
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
 from devloader.errors import DevloaderWarning, SettingError
 
@@ -36,13 +36,10 @@ def mock_cuda() -> bool:
     ours = _choice("DEVLOADER_MOCK_CUDA", _ON + _OFF)
     if ours is not None:
         return ours in _ON
+    if misreading := _dipu_misreading():
+        _warn_once(misreading)
     # DIPU's rule, to the letter, so that the two never disagree.
-    dipu = os.environ.get("DIPU_MOCK_CUDA", "")
-    if dipu.lower() == "false":
-        return False
-    if dipu.strip().lower() in _OFF:
-        _warn_that_dipu_reads_on(dipu)
-    return True
+    return os.environ.get("DIPU_MOCK_CUDA", "").lower() != "false"
 
 
 def simulated_vendor() -> str | None:
@@ -77,6 +74,27 @@ def stall_seconds() -> float:
     return seconds or math.inf
 
 
+def problems(vendors: Collection[str]) -> dict[str, str]:
+    """By variable, what is wrong with its value. Each text is two sentences: the fault, then the fix."""
+    readers: dict[str, Callable[[], object]] = {
+        "DEVLOADER_VENDOR": lambda: forced_vendor(vendors),
+        "DEVLOADER_MOCK_CUDA": lambda: _choice("DEVLOADER_MOCK_CUDA", _ON + _OFF),
+        "DEVLOADER_SIMULATE": simulated_vendor,
+        "DEVLOADER_STEPS": steps,
+        "DEVLOADER_STALL_SECONDS": stall_seconds,
+        "DEVLOADER_ENGINE": uses_own_engine,
+    }
+    found = {}
+    for name, read in readers.items():
+        try:
+            read()
+        except SettingError as error:
+            found[name] = str(error)
+    if not _read("DEVLOADER_MOCK_CUDA") and (misreading := _dipu_misreading()):
+        found["DIPU_MOCK_CUDA"] = misreading
+    return found
+
+
 def _read(name: str) -> str:
     return os.environ.get(name, "").strip().lower()
 
@@ -92,11 +110,16 @@ def _invalid(name: str, expected: str) -> SettingError:
     return SettingError(f"{name}={os.environ[name]!r} is not valid. Set it to {expected}, or unset it.")
 
 
-@functools.cache
-def _warn_that_dipu_reads_on(value: str) -> None:
-    warnings.warn(
+def _dipu_misreading() -> str | None:
+    value = os.environ.get("DIPU_MOCK_CUDA", "")
+    if value.lower() == "false" or _read("DIPU_MOCK_CUDA") not in _OFF:
+        return None
+    return (
         f"DIPU_MOCK_CUDA={value!r} leaves mock-cuda on, because DIPU takes only 'false' as off. "
-        "To turn it off, set DIPU_MOCK_CUDA=False.",
-        DevloaderWarning,
-        stacklevel=3,
+        "To turn it off, set DIPU_MOCK_CUDA=False."
     )
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    warnings.warn(message, DevloaderWarning, stacklevel=3)

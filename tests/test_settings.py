@@ -65,6 +65,7 @@ def test_the_error_names_the_variable_the_value_and_the_choices(monkeypatch, nam
     with pytest.raises(SettingError, match=advice) as caught:
         READERS[name]()
     assert f"{name}={text!r}" in str(caught.value)
+    assert settings.problems(["cuda", "npu"]) == {name: str(caught.value)}
 
 
 @pytest.mark.parametrize(
@@ -79,11 +80,12 @@ def test_the_error_names_the_variable_the_value_and_the_choices(monkeypatch, nam
 )
 def test_dipus_variable_follows_dipus_rule(monkeypatch, text, on, warns):
     monkeypatch.setenv("DIPU_MOCK_CUDA", text)
-    settings._warn_that_dipu_reads_on.cache_clear()
+    settings._warn_once.cache_clear()
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         assert [settings.mock_cuda(), settings.mock_cuda()] == [on, on]
     assert [warning.category for warning in caught] == [DevloaderWarning] * warns
+    assert list(settings.problems([])) == ["DIPU_MOCK_CUDA"] * warns
 
 
 @pytest.mark.filterwarnings("error")

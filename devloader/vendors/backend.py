@@ -106,7 +106,8 @@ class Backend:
             load = bool(self.hardware())
         if load and self.plugin and not self.imported() and self.installed():
             try:
-                _import_plugin(self.plugin)
+                with autoload_restored():
+                    importlib.import_module(self.plugin)
             except (Exception, SystemExit) as error:
                 return Status(False, f"importing {self.plugin} raised {describe(error)}", broken=True)
         try:
@@ -157,11 +158,12 @@ def describe(error: BaseException) -> str:
     return text if cause is None or str(cause) in str(error) else f"{text} (from {describe(cause)})"
 
 
-def _import_plugin(name: str) -> None:
-    # torch_npu turns autoload off as it is imported, even when it fails, and child processes would inherit that.
+@contextmanager
+def autoload_restored() -> Iterator[None]:
+    """torch_npu turns autoload off as it is imported, even when it fails, and child processes would inherit that."""
     autoload = os.environ.get(AUTOLOAD)
     try:
-        importlib.import_module(name)
+        yield
     finally:
         if autoload is None:
             os.environ.pop(AUTOLOAD, None)

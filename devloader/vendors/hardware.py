@@ -17,6 +17,7 @@ class Signs(NamedTuple):
     nodes: tuple[str, ...] = ()  # patterns under /dev
     pci: tuple[str, ...] = ()  # patterns for "vendor:device:class", in lower-case hex
     tool: str = ""  # the driver's status command
+    tool_arguments: tuple[str, ...] = ()
 
 
 class Evidence(NamedTuple):
