@@ -25,14 +25,12 @@ VISIBILITY_VARIABLES = (
     "ASCEND_VISIBLE_DEVICES",
     "MLU_VISIBLE_DEVICES",
     "CN_VISIBLE_DEVICES",
+    "MUSA_VISIBLE_DEVICES",
+    "HABANA_VISIBLE_MODULES",
+    "TPU_VISIBLE_CHIPS",
     "ZE_AFFINITY_MASK",
 )
-_PACKAGES = ("numpy", "torchvision", "torch_npu", "torch_mlu", "torch_dipu", "torch_xla")
-
-
-def describe() -> dict[str, Any]:
-    """All the facts, as plain data."""
-    return {**host(), **software()}
+_PACKAGES = ("numpy", "torchvision", "torch_npu", "torch_mlu", "torch_dipu", "torch_musa", "torch_xla")
 
 
 def software() -> dict[str, Any]:

@@ -90,7 +90,8 @@ def _slows(rounds: Sequence[Round]) -> bool:
     if before and after >= _SLOWDOWN_RATIO * before and levels[-1] / levels[0] <= (after / before) ** 2:
         return False
     lost = (levels[-1] - levels[0]) * (rounds[-1].batch - rounds[0].batch)
-    return lost >= _LOST_SECONDS and beyond_chance([sampled.seconds for part in parts for sampled in part])
+    without_pauses = [sampled.seconds for part in parts for sampled in part if sampled.seconds < 3 * levels[-1]]
+    return lost >= _LOST_SECONDS and beyond_chance(without_pauses)
 
 
 def _memory_meanwhile(history: History, since: float) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import re
 from typing import Any
 
 from devloader.monitor.findings import diagnose
@@ -10,6 +11,9 @@ from devloader.monitor.history import History
 from devloader.monitor.processes import read_memory
 from devloader.monitor.records import Finding
 from devloader.monitor.text import count, duration, size, table
+
+# A broken plugin's own words, which may quote paths and variables.
+_ERROR_MESSAGE = re.compile(r"( raised \w+):.*", re.DOTALL)
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -86,7 +90,7 @@ def summarise(history: History, *, shareable: bool = False, run_seconds: float =
         num_workers=setup.num_workers,
         start_method=setup.start_method,
         pinned=setup.pinned,
-        pin_reason=setup.pin_reason,
+        pin_reason=_ERROR_MESSAGE.sub(r"\1", setup.pin_reason) if shareable and setup.pin_reason else setup.pin_reason,
         device=None if setup.device is None else str(setup.device),
         epochs=timing.epochs,
         batches=timing.batches,

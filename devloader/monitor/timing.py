@@ -19,7 +19,7 @@ _jitter = random.Random(0)
 
 
 class Round(NamedTuple):
-    """Batches in a row, one for each worker, with their mean times.
+    """Batches in a row, one for each worker, with their mean wait and their median step.
 
     Workers that started together deliver together, so one batch of a round bears the wait for all of them.
     Only over a round does the time of a batch mean anything.
@@ -118,7 +118,7 @@ class Timing:
 
     def _close(self, batch: int, at: float) -> Round:
         waits, steps, sizes = zip(*self._open)
-        return Round(batch, at, sum(waits) / len(waits), sum(steps) / len(steps), sizes)
+        return Round(batch, at, sum(waits) / len(waits), statistics.median(steps), sizes)
 
     def _thin(self) -> None:
         pairs = range(0, len(self.rounds) - 1, 2)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import os
 import re
 from collections.abc import Sequence
 
@@ -10,6 +11,7 @@ from devloader.monitor import Finding
 from devloader.monitor.stalls import frames, shareable_stack
 from devloader.monitor.text import duration
 
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _SAVING = re.compile(r"(^|_)(save|checkpoint|ckpt)", re.IGNORECASE)
 
 
@@ -33,17 +35,22 @@ class Pause:
         stack = self.stacks[0][1]
         if self.over and (not self.in_epoch or _saves(stack)):
             return None
+        what = "A step" if self.in_epoch else "A pause outside an epoch"
         return Finding(
             "stall",
-            f"{'A step' if self.in_epoch else 'A pause outside an epoch'} "
+            f"{'A wait for a batch' if waits_for_batch(stack) else what} "
             f"{'took' if self.over else 'had not ended after'} {duration(self.seconds)}{self._gil_note()}. "
-            f"The loader was not being waited for. The main thread was at:\n{shareable_stack(stack)}",
+            f"The main thread was at:\n{shareable_stack(stack)}",
             "Look at the innermost frame: a collective that another rank never joined, a kernel being compiled, or a "
             "wait for the device. If such pauses are normal here, raise DEVLOADER_STALL_SECONDS.",
         )
 
     def _gil_note(self) -> str:
         return ", inside native code that holds the GIL" if self.holds_gil else ""
+
+
+def waits_for_batch(stack: str) -> bool:
+    return any(function == "__next__" and file.startswith(_PACKAGE) for file, _, function in frames(stack))
 
 
 def _saves(stack: str) -> bool:

@@ -50,6 +50,7 @@ class Run:
         self.on_milestone: Callable[[], None] = lambda: None
         self._ends = {"start python": _Mark.now()}  # each phase's
         self._host = environment.host()
+        self._had_torch = "torch" in sys.modules
         self._steps = 0
         self._progress = -math.inf
         self._trained: _Mark | None = None
@@ -186,7 +187,9 @@ class Run:
         trained = self._trained
         if outcome == "completed" and trained and "first step" in ends and trained.at >= self.progress()[0]:
             ends["training"] = trained
-        ends[_next_phase(ends)] = end
+        # A rank that a script has spawned is first seen with torch imported.
+        importing = "torch" in sys.modules and not self._had_torch
+        ends[_next_phase(ends) or ("import torch" if importing else "set up")] = end
         phases, start = [], self.began
         for name, (at, memory) in sorted(ends.items(), key=lambda item: item[1].at):
             phases.append(
@@ -205,7 +208,7 @@ class Run:
         return round(max(0.0, at - self.began), 6)
 
 
-def _next_phase(ended: dict[str, _Mark]) -> str:
+def _next_phase(ended: dict[str, _Mark]) -> str | None:
     successors = (
         ("training", "finish"),
         ("first step", "training"),
@@ -213,7 +216,7 @@ def _next_phase(ended: dict[str, _Mark]) -> str:
         ("set up", "first batch"),
         ("import torch", "set up"),
     )
-    return next((successor for phase, successor in successors if phase in ended), "import torch")
+    return next((successor for phase, successor in successors if phase in ended), None)
 
 
 def _process_start() -> float:

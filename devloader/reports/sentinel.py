@@ -18,7 +18,7 @@ from devloader.monitor.stalls import frames
 from devloader.monitor.text import announce
 from devloader.reports import storage
 from devloader.reports.pauses import Pause
-from devloader.reports.sentinel_link import DISARMED, IN_EPOCH, MOST_MESSAGE_BYTES, readable
+from devloader.reports.sentinel_link import DISARMED, IN_EPOCH, readable
 from devloader.reports.summary import summarise_run
 
 _TICK_SECONDS = 0.25
@@ -79,7 +79,7 @@ class _Sentinel:
         self._pause = Pause(time.perf_counter() - self._beat_at, stacks, in_epoch, holds_gil=True)
         brief = dataclasses.replace(self._pause, stacks=stacks[:1])
         with contextlib.suppress(OSError):
-            self._socket.send(json.dumps([self._beat_at, dataclasses.asdict(brief)]).encode()[:MOST_MESSAGE_BYTES])
+            self._socket.send(json.dumps([self._beat_at, dataclasses.asdict(brief)]).encode())
         if stacks[0][1] not in self._explained:
             self._explained.add(stacks[0][1])
             announce(self._pause.describe())

@@ -22,7 +22,8 @@ from pathlib import Path
 from devloader.reports.pauses import Pause
 
 DISARMED, BETWEEN_EPOCHS, IN_EPOCH = b"-", b"b", b"e"
-MOST_MESSAGE_BYTES = 100_000
+# faulthandler writes at most 100 frames of a thread, with names of at most 500 characters.
+_MOST_MESSAGE_BYTES = 250_000
 
 _MAIN = "import sys; sys.path.append(sys.argv[1]); from devloader.reports.sentinel import main; main(sys.argv[2])"
 _open_links: set[SentinelLink] = set()
@@ -86,7 +87,7 @@ class SentinelLink:
         """Sleep until something happens. Returns a pause that the sentinel has explained, and when it began."""
         readable([self._socket.fileno(), self._terms], seconds)
         try:
-            message = self._socket.recv(MOST_MESSAGE_BYTES)
+            message = self._socket.recv(_MOST_MESSAGE_BYTES)
         except BlockingIOError:
             return None
         except OSError:

@@ -14,7 +14,7 @@ from types import FrameType
 from typing import Protocol
 
 from devloader.monitor.text import announce
-from devloader.reports.pauses import Pause
+from devloader.reports.pauses import Pause, waits_for_batch
 from devloader.reports.run import Run
 from devloader.reports.sentinel_link import SentinelLink
 
@@ -34,9 +34,8 @@ class Watchdog:
     def __init__(self, run: Run, stall_seconds: float, file: ReportFile | None) -> None:
         self._run, self._limit, self._file = run, stall_seconds, file
         self._tick = min(0.25, max(0.01, stall_seconds / 4))
-        self._main = threading.get_ident()
         self._pause: Pause | None = None  # the one under way
-        self._paused_since = -math.inf
+        self._paused_since = self._noticed_at = -math.inf
         self._place: object = None
         self._told = False
         # How long a pause at each place may last before it is news again, as a checkpoint that hangs would be.
@@ -111,10 +110,10 @@ class Watchdog:
 
     def _explain(self, since: float, in_epoch: bool) -> None:
         frames = sys._current_frames()
-        main = frames.pop(self._main)
-        if _waits_for_batch(main):
-            return  # The loader explains that itself.
-        pause = self._pause or Pause(time.perf_counter() - since, [("Main thread", _format(main))], in_epoch)
+        main = frames.pop(threading.main_thread().ident or 0, None)
+        if main is None or waits_for_batch(stack := _format(main)):
+            return  # The loader explains its own waits.
+        pause = self._pause or Pause(time.perf_counter() - since, [("Main thread", stack)], in_epoch)
         if self._pause is None:
             self._begin_pause(since, pause)
             self._place = _place_of(main)
@@ -122,7 +121,7 @@ class Watchdog:
             return
         others = [thread for thread in threading.enumerate() if not thread.name.startswith("devloader-")]
         pause.stacks = [
-            ("Main thread", _format(main)),
+            ("Main thread", stack),
             *((f"Thread {thread.name}", _format(frames[thread.ident])) for thread in others if thread.ident in frames),
         ]
         self._told = True
@@ -132,6 +131,7 @@ class Watchdog:
 
     def _begin_pause(self, since: float, pause: Pause) -> None:
         self._pause, self._paused_since, self._place = pause, since, None
+        self._noticed_at = since + pause.seconds
         kept = [earlier for earlier in self._run.pauses if earlier.over and earlier.finding()]
         self._run.pauses = [*kept[: _MOST_PAUSES - 1], pause]
 
@@ -139,7 +139,7 @@ class Watchdog:
         if self._pause is None:
             return
         self._pause.seconds = time.perf_counter() - self._paused_since
-        if ending or self._run.progress()[0] > self._paused_since:
+        if ending or self._run.progress()[0] > self._noticed_at:
             self._pause.over = True
             if self._told and len(self._known_places) < _MOST_PLACES:
                 self._known_places[self._place] = 3 * self._pause.seconds
@@ -148,13 +148,6 @@ class Watchdog:
 
 def _format(frame: FrameType) -> str:
     return "".join(traceback.format_stack(frame))
-
-
-def _waits_for_batch(innermost: FrameType) -> bool:
-    return any(
-        frame.f_code.co_name == "__next__" and str(frame.f_globals.get("__name__")).startswith("devloader.")
-        for frame, _ in traceback.walk_stack(innermost)
-    )
 
 
 def _place_of(innermost: FrameType) -> object:

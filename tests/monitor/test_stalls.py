@@ -1,0 +1,107 @@
+import gc
+import math
+import os
+import threading
+import time
+import traceback
+import weakref
+
+import pytest
+
+from devloader.monitor import Activity, Recorder, describe_wait, watch
+from devloader.monitor.stalls import shareable_stack
+from devloader.monitor.stats import summarise
+from tests.monitor.timelines import Timeline
+from tests.support import output_of
+
+STACK = '  File "/home/ada/train.py", line 8, in __getitem__\n    return read(token="hunter2")\n'
+
+
+def test_a_wait_names_the_worker_the_sample_and_the_stack(capsys):
+    text = describe_wait(61, [Activity(1, 42, "index 17", STACK), Activity(2, 43, None, "")])
+    assert text == (
+        "The loop has waited 61 s for a batch.\n"
+        f"It waits for worker 1 (pid 42), which is loading index 17:\n{STACK}"
+        "It waits for worker 2 (pid 43). Its stack could not be read."
+    )
+    assert capsys.readouterr().err == ""
+
+
+def test_each_wait_is_explained_once_and_few_are_kept(capsys):
+    run = Timeline()
+    run.start()
+    for wait in range(10):
+        for waited in (60, 120):
+            run.recorder.stalled(waited, [Activity(0, 42, f"index {wait}", STACK)])
+        run.batch()
+    assert capsys.readouterr().err.count("devloader: stall") == 10
+    assert run.codes() == ["stall"] * 3
+    assert "index 9" in run.recorder.stats().findings[-1].message
+
+
+def test_a_closed_stderr_does_not_stop_the_run(monkeypatch):
+    with open(os.devnull, "w") as closed:
+        monkeypatch.setattr("sys.stderr", closed)
+    assert "60 s" in Recorder("Samples").stalled(60, [])
+
+
+@pytest.mark.parametrize(
+    ("sample", "shared"),
+    [("index 17", True), ("indices [1, 2, 3]", True), ("index 'ada'", False), ("index (3, 'ada')", False)],
+)
+def test_what_is_shared_has_no_source_no_folder_and_no_name(sample, shared):
+    recorder = Recorder("Samples")
+    recorder.stalled(60, [Activity(0, 42, sample, STACK)])
+    [finding] = summarise(recorder.history, shareable=True).findings
+    assert finding.message.endswith('\n  File "train.py", line 8, in __getitem__')
+    assert "ada" not in finding.message
+    assert (sample in finding.message) == shared
+
+
+def test_a_library_keeps_its_package_path():
+    stack = '  File "/home/ada/env/lib/site-packages/torch/serialization.py", line 9 in save'
+    assert shareable_stack(stack) == '  File "torch/serialization.py", line 9, in save'
+    assert "test_stalls.py" in shareable_stack("".join(traceback.format_stack()))
+
+
+def test_a_watch_explains_a_wait_in_the_main_process(capsys):
+    recorder, idle = Recorder("Samples"), Recorder("Idle")
+    watches = watched, _ = watch(recorder, 0.01), watch(idle, 0.01)
+    watched.thread, watched.sample, watched.since = threading.get_ident(), lambda: "index 3", time.perf_counter()
+    err = ""
+    while "\n" not in err:
+        time.sleep(0.01)
+        err += capsys.readouterr().err
+    for each in watches:
+        each.close()
+    assert f"The main process (pid {os.getpid()}) is loading index 3" in err
+    assert "in test_a_watch_explains_a_wait_in_the_main_process" in err
+    assert [finding.code for finding in recorder.stats().findings] == ["stall"]
+    assert idle.stats().findings == []
+
+
+def test_a_watch_that_is_never_closed_keeps_nothing_alive():
+    recorder = Recorder("Samples")
+    watch(recorder, 60)
+    watch(recorder, math.inf).close()
+    recorder = weakref.ref(recorder)
+    gc.collect()
+    assert recorder() is None
+
+
+def test_one_thread_serves_all_watches_leaves_with_the_last_and_starts_anew_after_a_fork():
+    assert output_of("""
+        import os, threading
+        from devloader.monitor import Recorder, watch
+
+        watches = [watch(Recorder("Samples"), 60) for _ in range(5)]
+        _, thread = threading.enumerate()
+        if not os.fork():
+            mine = watch(Recorder("Samples"), 60)
+            os._exit(threading.active_count())
+        print(os.waitstatus_to_exitcode(os.wait()[1]))
+        for each in watches:
+            each.close()
+        thread.join()
+        print(threading.active_count())
+    """).split() == ["2", "1"]

@@ -1,0 +1,20 @@
+import sys
+
+import pytest
+
+from tests.reports.scripts import Script
+
+
+@pytest.fixture
+def start(tmp_path):
+    if sys.platform != "linux":
+        pytest.skip("the sentinel runs on Linux only")
+    scripts = []
+
+    def start(body, **options):
+        scripts.append(Script(tmp_path, body, **options))
+        return scripts[-1]
+
+    yield start
+    for script in scripts:
+        script.close()

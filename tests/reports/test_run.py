@@ -1,0 +1,156 @@
+"""What a report holds."""
+
+import gc
+import json
+import os
+import re
+import shutil
+import threading
+import time
+
+import pytest
+
+from devloader.errors import SettingError
+from devloader.monitor import Recorder
+from devloader.reports import observe_run, storage
+from tests.monitor.timelines import Timeline
+from tests.support import ROOT
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "new folder" / "run.json"
+
+
+def timeline(now=None):
+    run = Timeline()
+    run.now = now or time.perf_counter()
+    return run
+
+
+def train(run, steps=3):
+    loader = timeline()
+    loader.start()
+    for _ in range(steps):
+        loader.batch(wait=0, step=0)
+        run.stepped()
+    loader.recorder.epoch_ended()
+
+
+def test_phases_cover_the_run_from_the_start_of_the_process(path, capsys):
+    with observe_run(path) as run:
+        run.mark("import torch")
+        train(run)
+    report = storage.read(path)
+    phases = report["phases"]
+    names = ["start python", "import torch", "set up", "first batch", "first step", "training", "finish"]
+    assert [phase["name"] for phase in phases] == names
+    assert phases[0]["start_seconds"] == 0
+    assert sum(phase["seconds"] for phase in phases) == pytest.approx(report["seconds"], abs=1e-4)
+    assert report["seconds"] > time.process_time() / os.cpu_count()
+    assert all(0 < phase["memory_bytes"] <= phase["peak_memory_bytes"] for phase in phases)
+    assert (report["format"], report["optimizer_steps"], report["findings"]) == (1, 3, [])
+    assert re.search(r"completed.*Samples: 3 batches.*No findings", capsys.readouterr().err, re.DOTALL)
+
+
+def test_a_run_that_fails_ends_in_the_phase_it_had_reached(path):
+    def fail_in_the_first_step():
+        with observe_run(path):
+            loader = timeline()
+            loader.start()
+            loader.batch()
+            raise MemoryError
+
+    with pytest.raises(MemoryError):
+        fail_in_the_first_step()
+    assert storage.read(path)["phases"][-1]["name"] == "first step"
+
+
+def test_a_new_loader_for_each_epoch_is_one_entry_and_its_slowdown_is_seen(path):
+    with observe_run(path):
+        now = None
+        for epoch in range(100):
+            training = timeline(now).epoch(4, step=0.1 + 0.01 * epoch)
+            now = timeline(training.now).epoch(2).now
+            del training
+    report = storage.read(path)
+    assert [(loader["instances"], loader["batches"]) for loader in report["loaders"]] == [(100, 400), (100, 200)]
+    assert [(finding["code"], finding["loader"]) for finding in report["findings"]] == [("slowdown", 0)]
+
+
+def test_live_loaders_that_one_loop_serves_stay_apart_up_to_a_limit(path):
+    with observe_run(path):
+        loaders = [timeline() for _ in range(40)]
+        for loader in loaders * 2:
+            loader.epoch(3)
+    assert [loader["batches"] for loader in storage.read(path)["loaders"]] == [6] * 15 + [150]
+
+
+def test_an_oversized_batch_is_named_in_the_report(path):
+    with observe_run(path):
+        timeline().epoch(20, nbytes=lambda n: 10**6 if n == 0 else 1000)
+    [finding] = storage.read(path)["findings"]
+    assert "batch['tokens']" in finding["message"]
+    assert "Sample indices: [0, 1]" in finding["message"]
+
+
+def test_a_broken_plugins_message_is_not_stored(path):
+    with observe_run(path):
+        Timeline(pin_reason="importing torch_npu raised ImportError: /home/ada/libhccl.so").epoch(1)
+    assert storage.read(path)["loaders"][0]["pin_reason"] == "importing torch_npu raised ImportError"
+
+
+def test_only_our_variables_and_the_visibility_ones_are_stored(path, monkeypatch):
+    monkeypatch.setattr("sys.argv", ["train.py", "--token=hunter2"])
+    for name in ("WANDB_API_KEY", "DEVLOADER_PASSWORD", "CUDA_HOME"):
+        monkeypatch.setenv(name, "hunter2")
+    monkeypatch.setenv("ASCEND_RT_VISIBLE_DEVICES", "2,3")
+    monkeypatch.setenv("DEVLOADER_VENDOR", "cpu")
+    with observe_run(path) as run:
+        train(run)
+    variables = storage.read(path)["environment"]["variables"]
+    assert (variables["ASCEND_RT_VISIBLE_DEVICES"], variables["DEVLOADER_VENDOR"]) == ("2,3", "cpu")
+    assert "hunter2" not in path.read_text()
+    assert str(ROOT) not in path.read_text()
+
+
+@pytest.mark.skipif(not os.path.isdir("/proc/self/fd"), reason="descriptors are listed in /proc")
+def test_nothing_is_left_behind(path):
+    gc.collect()
+    threads, descriptors = set(threading.enumerate()), set(os.listdir("/proc/self/fd"))
+    with observe_run(path, rank=2) as run:
+        train(run)
+    assert set(threading.enumerate()) <= threads
+    assert set(os.listdir("/proc/self/fd")) <= descriptors
+    assert Recorder.observer is None
+    assert os.listdir(path.parent) == ["run.rank2.json"]
+
+
+@pytest.mark.parametrize("name", ["train.py", ".", "train.py/run.json"])
+def test_a_path_that_cannot_take_a_report_is_refused_before_the_run(tmp_path, name):
+    (tmp_path / "train.py").write_text("print('my only copy')")
+    with pytest.raises(SettingError, match="cannot write a report to"), observe_run(tmp_path / name):
+        pytest.fail("the run began")
+    assert (tmp_path / "train.py").read_text() == "print('my only copy')"
+
+
+def test_a_report_that_cannot_be_written_does_not_stop_the_run(path, capsys):
+    with observe_run(path) as run:
+        shutil.move(path.parent, path.parent.with_name("moved"))
+        train(run)
+    assert "could not be written" in capsys.readouterr().err
+
+
+def test_every_field_is_documented(path):
+    def names(value):
+        if isinstance(value, list):
+            return {name for item in value for name in names(item)}
+        return {*value, *names(list(value.values()))} if isinstance(value, dict) else set()
+
+    with observe_run(path):
+        timeline().epoch(30, wait=0.1)
+    report = json.loads(path.read_text())
+    assert report["findings"]
+    report["environment"].update(variables={}, packages={})
+    docs = "".join((ROOT / "docs" / page).read_text() for page in ("reports.md", "stats.md"))
+    assert {name for name in names(report) if f"`{name}`" not in docs} == set()

@@ -1,0 +1,174 @@
+"""Stuck steps, and the ways in which a run can end."""
+
+import os
+import signal
+
+import pytest
+
+EXPLAINED = "A long checkpoint looks the same"
+STUCK = """
+    def all_reduce():
+        say("stuck")
+        block(hold_gil={hold_gil})  # token=hunter2
+    for batch in batches(5):
+        if batch == {batch}:
+            all_reduce()
+"""
+
+
+@pytest.mark.parametrize("hold_gil", [False, True], ids=["native", "holding the GIL"])
+@pytest.mark.parametrize("batch", [0, 3], ids=["first step", "later step"])
+def test_a_stuck_step_is_explained_once_while_it_lasts(start, hold_gil, batch):
+    script = start(STUCK.format(hold_gil=hold_gil, batch=batch), stall_seconds=0.3)
+    script.wait_for(EXPLAINED).wait_for("in all_reduce")
+    assert script.process.poll() is None
+    assert script.release().end() == 0
+    assert script.stderr.count(EXPLAINED) == 1
+    [finding] = script.report()["findings"]
+    assert finding["code"] == "stall"
+    assert finding["message"].startswith("A step took")
+    assert ("holds the GIL" in finding["message"]) == hold_gil
+    assert "in all_reduce" in finding["message"]
+    assert "hunter2" not in script.path.read_text()
+    assert str(script.path.parent) not in script.path.read_text()
+
+
+def test_a_stuck_step_is_explained_without_a_report_and_other_threads_are_shown(start):
+    body = """
+        def backward():
+            block()
+        for batch in batches(1):
+            thread = threading.Thread(target=backward, name="autograd")
+            thread.start()
+            thread.join()
+    """
+    script = start(body, stall_seconds=0.3, report=False)
+    assert script.wait_for("Thread autograd").wait_for("in backward").release().end() == 0
+    assert not script.path.exists()
+
+
+@pytest.mark.parametrize(("hold_gil", "status"), [(False, -signal.SIGTERM), (True, -signal.SIGKILL)])
+def test_sigterm_ends_a_stuck_step_and_the_report_says_where(start, hold_gil, status):
+    body = STUCK.format(hold_gil=hold_gil, batch=0) + "            block(hold_gil=True)\n"
+    script = start(body, stall_seconds=0.3).wait_for(EXPLAINED)
+    script.process.terminate()
+    assert script.end() == status
+    report = script.report()
+    assert report["outcome"] == "terminated"
+    [finding] = report["findings"]
+    assert finding["message"].startswith("A step had not ended")
+    assert "in all_reduce" in finding["message"]
+    assert "the run was terminated" in script.stderr
+
+
+@pytest.mark.parametrize(
+    "loop",
+    ["for batch in batches(3):\n    save_checkpoint()", "for epoch in range(3):\n    list(batches(2))\n    upload()"],
+    ids=["saving within an epoch", "anything between epochs"],
+)
+def test_a_long_checkpoint_is_told_once_and_is_no_finding(start, loop):
+    # The first lasts until it has been explained, and the others as long as the first.
+    body = f"""
+first = []
+def upload():
+    began = time.perf_counter()
+    time.sleep(first[0]) if first else os.read(0, 1)
+    first.append(time.perf_counter() - began)
+def save_checkpoint():
+    upload()
+{loop}
+"""
+    script = start(body, stall_seconds=0.3)
+    assert script.wait_for(EXPLAINED).release().end() == 0
+    assert script.stderr.count(EXPLAINED) == 1
+    assert script.report()["findings"] == []
+
+
+def test_a_checkpoint_that_hangs_is_told_although_an_earlier_one_was(start):
+    script = start("for epoch in range(2):\n    list(batches(2))\n    block()", stall_seconds=0.1)
+    script.wait_for(EXPLAINED).release().wait_for(EXPLAINED).process.terminate()
+    script.end()
+    assert [finding["code"] for finding in script.report()["findings"]] == ["stall"]
+
+
+@pytest.mark.parametrize(
+    ("body", "stall_seconds"),
+    [("time.sleep(0.3)", 0.05), ("for batch in batches(1): time.sleep(0.3)", 0)],
+    ids=["start-up", "turned off"],
+)
+def test_what_is_no_stall(start, body, stall_seconds):
+    script = start(body, stall_seconds=stall_seconds)
+    assert script.end() == 0
+    assert "stall:" not in script.stderr
+
+
+@pytest.mark.parametrize(
+    ("ending", "status", "outcome", "exception"),
+    [
+        ("pass", 0, "completed", None),
+        ("sys.exit()", 0, "completed", None),
+        ("sys.exit(3)", 3, "failed", "SystemExit"),
+        ("raise KeyError('hunter2')", 1, "failed", "KeyError"),
+        ("os.killpg(0, signal.SIGINT); time.sleep(60)", -signal.SIGINT, "interrupted", None),
+        ("os.killpg(0, signal.SIGTERM); time.sleep(60)", -signal.SIGTERM, "terminated", None),
+        ("os.kill(os.getpid(), signal.SIGTERM)", -signal.SIGTERM, "terminated", None),
+        ("os.kill(os.getpid(), signal.SIGKILL)", -signal.SIGKILL, "died", None),
+        ("os._exit(5)", 5, "died", None),
+    ],
+)
+def test_every_ending_leaves_a_report_and_keeps_its_status(start, ending, status, outcome, exception):
+    script = start(f"list(batches(4))\nos.chdir('/')\n{ending}")
+    assert script.end() == status
+    report = script.report()
+    assert (report["outcome"], report["exception"]) == (outcome, exception)
+    assert report["loaders"][0]["batches"] >= (1 if outcome == "died" else 4)
+    assert script.stderr.count("Report: ") == 1
+    assert "hunter2" not in script.path.read_text()
+    assert sorted(os.listdir(script.path.parent)) == ["run.json", "train.py"]
+
+
+def test_a_script_that_handles_sigterm_winds_down_in_its_own_way(start):
+    script = start("""
+        caught = []
+        assert signal.signal(signal.SIGTERM, lambda *_: caught.append(True)) is signal.SIG_DFL
+        os.kill(os.getpid(), signal.SIGTERM)
+        if not os.fork():
+            os.kill(os.getpid(), signal.SIGTERM)
+            os._exit(len(caught))
+        assert (caught, os.waitstatus_to_exitcode(os.wait()[1])) == ([True], 2)
+    """)
+    assert script.end() == 0, script.stderr
+    assert script.report()["outcome"] == "completed"
+
+
+def test_a_forked_child_ends_without_touching_the_run(start):
+    script = start("""
+        for _ in range(20):
+            child = os.fork() or time.sleep(60)
+            os.kill(child, signal.SIGTERM)
+            assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == -signal.SIGTERM
+        os.waitpid(os.fork() or sys.exit(7), 0)
+    """)
+    assert script.end() == 0, script.stderr
+    assert script.report()["outcome"] == "completed"
+    assert script.stderr.count("Report: ") == 1
+
+
+def test_sigterm_still_ends_a_run_that_has_lost_its_sentinel(start):
+    script = start("""
+        from devloader.reports.sentinel_link import _open_links
+        [link] = _open_links
+        link._process.kill()
+        while _open_links:
+            time.sleep(0.01)
+        os.kill(os.getpid(), signal.SIGTERM)
+        time.sleep(60)
+    """)
+    assert script.end() == -signal.SIGTERM
+
+
+def test_each_rank_of_a_launcher_has_its_own_file(start):
+    script = start("pass", env={"RANK": "3", "WORLD_SIZE": "4"})
+    assert script.end() == 0
+    script.path = script.path.with_name("run.rank3.json")
+    assert script.report()["rank"] == 3
