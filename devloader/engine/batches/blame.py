@@ -1,0 +1,127 @@
+"""Which sample or field is at fault, added to an error that keeps its type and its traceback."""
+
+from __future__ import annotations
+
+import numbers
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from devloader.engine.batches.fields import MOST_DEPTH, children, is_array
+
+_MOST_INDICES_SHOWN = 8
+
+
+def add_note(error: BaseException, note: str) -> None:
+    """For the user's own errors, whose arguments a caller may rely on."""
+    vars(error).setdefault("__notes__", []).append(note)
+    if sys.version_info < (3, 11):  # which does not print notes
+        _append(error, note)
+
+
+def extend_message(error: BaseException, text: str) -> None:
+    """For errors that torch or pickle raised on the loader's behalf."""
+    if not _append(error, text):
+        add_note(error, text)
+
+
+def _append(error: BaseException, text: str) -> bool:
+    has_message = len(error.args) == 1 and isinstance(error.args[0], str) and not isinstance(error, KeyError)
+    if has_message:
+        error.args = (f"{error.args[0]}\n{text}",)
+    return has_message
+
+
+def stopped_early(source: str) -> RuntimeError:
+    return RuntimeError(
+        f"{source} raised StopIteration, which would end the epoch early without a word. "
+        "Look for a next() on an exhausted iterator, and raise another exception there."
+    )
+
+
+def name_indices(indices: Any) -> str:
+    if not isinstance(indices, (list, tuple)):
+        return f"indices {indices!r:.200}"
+    shown = ", ".join(f"{index!r:.80}" for index in indices[:_MOST_INDICES_SHOWN])
+    more = len(indices) - _MOST_INDICES_SHOWN
+    return f"indices [{shown}]" + (f" and {more} more" if more > 0 else "")
+
+
+def name_type(value: Any) -> str:
+    kind = type(value)
+    return kind.__qualname__ if kind.__module__ == "builtins" else f"{kind.__module__}.{kind.__qualname__}"
+
+
+def find_unpicklable(value: Any, path: str, dump: Callable[[Any], object]) -> tuple[str, Any] | None:
+    """The path of the innermost part of `value` on which `dump` fails, and that part."""
+
+    def fails(candidate: Any) -> bool:
+        try:
+            dump(candidate)
+        except Exception:
+            return True
+        return False
+
+    if not fails(value):
+        return None
+    parents = {id(value)}
+    for _ in range(MOST_DEPTH):
+        culprits = ((step, child) for step, child in children(value) if id(child) not in parents and fails(child))
+        step, child = next(culprits, ("", None))
+        if not step:
+            break
+        path, value = path + step, child
+        parents.add(id(value))
+    return path, value
+
+
+def find_mismatch(samples: Sequence[Any], name: Callable[[int], str], path: str = "sample") -> str | None:
+    """Why `samples` cannot be stacked, if that shows in their structure. `name` says which one is at a position."""
+    first = samples[0]
+    for position, sample in enumerate(samples):
+        if (difference := _difference(first, sample)) is not None:
+            return f"{path} {difference[0]} at {name(0)}, but {difference[1]} at {name(position)}."
+    if isinstance(first, Mapping):
+        columns = [(f"[{key!r}]", [sample[key] for sample in samples]) for key in first]
+    elif isinstance(first, (list, tuple)):
+        columns = [(step, list(column)) for (step, _), column in zip(children(first), zip(*samples))]
+    elif _kind(first) in ("array", "number", "text"):
+        return None
+    else:
+        return f"{path} is {_describe(first)} at {name(0)}, which the default collate_fn cannot stack."
+    return next(filter(None, (find_mismatch(column, name, path + step) for step, column in columns)), None)
+
+
+def _difference(first: Any, other: Any) -> tuple[str, str] | None:
+    kind = _kind(first)
+    if kind == "text":  # torch lists whatever follows a string
+        return None
+    if kind != _kind(other):
+        return f"is {_describe(first)}", f"is {_describe(other)}"
+    if kind == "array" and tuple(first.shape) != tuple(other.shape):
+        return f"has shape {list(first.shape)}", f"shape {list(other.shape)}"
+    if kind == "sequence" and len(first) != len(other):
+        return f"has {len(first)} items", f"{len(other)} items"
+    if kind == "mapping":
+        return next(((f"has the key {key!r}", "lacks it") for key in first if key not in other), None)
+    return None
+
+
+def _kind(value: Any) -> object:
+    if isinstance(value, (str, bytes)):
+        return "text"
+    if is_array(value) or (isinstance(value, torch.Tensor) and not value.is_nested):
+        return "array"
+    if isinstance(value, numbers.Number) or type(value).__module__ == "numpy":
+        return "number"
+    if isinstance(value, Mapping):
+        return "mapping"
+    return "sequence" if isinstance(value, (list, tuple)) else type(value)
+
+
+def _describe(value: Any) -> str:
+    if value is None:
+        return "None"
+    return f"a {name_type(value)}" + (f" of shape {list(value.shape)}" if _kind(value) == "array" else "")

@@ -1,0 +1,167 @@
+"""`default_collate`, written straight into memory of the caller's choosing.
+
+torch's own recursion handles the containers. Only regular leaves are stacked here; any other goes to torch's function,
+so that its results and its errors stay torch's.
+"""
+
+from __future__ import annotations
+
+import array
+import functools
+import mmap
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from operator import attrgetter
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.data import TensorDataset
+from torch.utils.data._utils import HAS_NUMPY
+from torch.utils.data._utils import collate as torch_collate
+
+from devloader.engine.batches.tensors import CPU, contiguous_strides, is_plain, size_of
+from devloader.engine.memory.system import Memory, advise
+
+if HAS_NUMPY:
+    import numpy as np
+
+Allocate = Callable[[Sequence[int], torch.dtype], Tensor]
+
+_HUGE_PAGES_FROM = 4 << 20
+_FEWEST_NUMBERS = 24  # below this, torch.tensor is as quick
+_STACK_OUT_FROM = 64 << 10  # outside a worker, smaller results are not worth checking every sample for
+
+_get_strides, _get_dtype = attrgetter("strides"), attrgetter("dtype")
+# A mode such as torch.set_default_device changes what torch's functions return.
+_active_modes = torch._C._len_torch_function_stack
+
+
+def allocate_on_heap(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """Ordinary memory. Large batches ask for huge pages, as NumPy does: faults otherwise cost more than the copy."""
+    tensor = torch.empty(shape, dtype=dtype, device=CPU)
+    nbytes = size_of(shape, dtype)
+    if nbytes >= _HUGE_PAGES_FROM and hasattr(mmap, "MADV_HUGEPAGE"):
+        advise(tensor.data_ptr(), nbytes, mmap.MADV_HUGEPAGE)
+    return tensor
+
+
+class Collator:
+    def __init__(self, allocate: Allocate, in_worker: bool) -> None:
+        self._allocate = allocate
+        self._in_worker = in_worker
+
+    def leaf_functions(self) -> dict[Any, Callable[..., Any]]:
+        """torch's `default_collate_fn_map` with ours in the place of its own. The user's entries stay."""
+        ours = {
+            torch_collate.collate_tensor_fn: self._stack_tensors,
+            torch_collate.collate_numpy_array_fn: self._stack_arrays,
+        }
+        if HAS_NUMPY:
+            for name in ("collate_int_fn", "collate_float_fn", "collate_numpy_scalar_fn"):
+                theirs = getattr(torch_collate, name)
+                ours[theirs] = functools.partial(self._stack_numbers, theirs)
+        return {kind: ours.get(theirs, theirs) for kind, theirs in torch_collate.default_collate_fn_map.items()}
+
+    def can_gather(self, dataset: Any) -> bool:
+        """Whether collating rows of `dataset` comes to one `index_select` on each of its tensors."""
+        stacker = torch_collate.default_collate_fn_map.get(Tensor)
+        return (
+            type(dataset) is TensorDataset
+            and getattr(stacker, "__func__", stacker) in (torch_collate.collate_tensor_fn, Collator._stack_tensors)
+            and all(
+                isinstance(tensor, Tensor)
+                and is_plain(tensor)
+                and self._stacks_contiguous(tensor.shape[1:], tensor.stride()[1:])
+                for tensor in dataset.tensors
+            )
+        )
+
+    def gather(self, dataset: TensorDataset, indices: Sequence[int]) -> list[Tensor] | None:
+        """None for indices that only the dataset can judge, such as negative ones."""
+        if set(map(type, indices)) == {int} and not _active_modes():
+            with suppress(IndexError, OverflowError, RuntimeError):
+                rows = torch.frombuffer(array.array("q", indices), dtype=torch.int64)
+                return [
+                    torch.index_select(
+                        tensor, 0, rows, out=self._allocate((len(indices), *tensor.shape[1:]), tensor.dtype)
+                    )
+                    for tensor in dataset.tensors
+                ]
+        return None
+
+    def _stacks_contiguous(self, shape: Sequence[int], strides: Sequence[int], item: int = 1) -> bool:
+        # Outside a worker, torch.stack keeps images channels-last.
+        return self._in_worker or len(shape) not in (3, 4) or tuple(strides) == contiguous_strides(shape, item)
+
+    def _stack_tensors(self, batch: Sequence[Any], *, collate_fn_map: Any = None) -> Any:
+        first = batch[0]
+        if type(first) is Tensor and (self._in_worker or self._worth_placing(batch)) and is_plain(first):
+            # On a failure torch tries again below, and raises its own error.
+            with suppress(AttributeError, RuntimeError, TypeError):
+                return torch.stack(batch, out=self._allocate((len(batch), *first.shape), first.dtype))  # type: ignore[arg-type]
+        return torch_collate.collate_tensor_fn(batch, collate_fn_map=collate_fn_map)
+
+    def _worth_placing(self, batch: Sequence[Any]) -> bool:
+        # In a worker torch also stacks into a tensor like the first sample. Elsewhere it promotes dtypes and classes.
+        first = batch[0]
+        return (
+            len(batch) * first.numel() * first.element_size() >= _STACK_OUT_FROM
+            and is_plain(first)
+            and self._stacks_contiguous(first.shape, first.stride())
+            and set(map(type, batch)) == {Tensor}
+            and len(set(map(_get_dtype, batch))) == 1
+        )
+
+    def _stack_arrays(self, batch: Sequence[Any], *, collate_fn_map: Any = None) -> Any:
+        first = batch[0]
+        if set(map(type, batch)) == {np.ndarray} and self._are_regular(batch, collate_fn_map):
+            with suppress(TypeError, ValueError):  # concatenate checks the dtypes and the other dimensions
+                out = self._allocate((len(batch), *first.shape), _torch_dtype(first.dtype))
+                rows = _array_on(out, (len(batch) * len(first), *first.shape[1:]), first.dtype)
+                np.concatenate(batch, out=rows, casting="no")
+                return out
+        return torch_collate.collate_numpy_array_fn(batch, collate_fn_map=collate_fn_map)
+
+    def _are_regular(self, arrays: Sequence[Any], functions: Any) -> bool:
+        first = arrays[0]
+        strides = set(map(_get_strides, arrays))
+        return bool(
+            first.ndim
+            and first.size
+            and len(strides) == 1
+            and (first.flags.c_contiguous or all(step % first.itemsize == 0 for step in first.strides))
+            and min(first.strides) >= 0  # torch refuses negative strides
+            and len(set(map(len, arrays))) == 1
+            and self._stacks_contiguous(first.shape, first.strides, first.itemsize)
+            and functions is not None
+            and functions.get(Tensor) == self._stack_tensors  # which torch would pass the arrays on to
+            and not _active_modes()
+        )
+
+    def _stack_numbers(self, theirs: Callable[..., Any], batch: Sequence[Any], *, collate_fn_map: Any = None) -> Any:
+        if len(batch) >= _FEWEST_NUMBERS and len(set(map(type, batch))) == 1 and not _active_modes():
+            dtype = _number_dtypes().get(type(batch[0]))
+            if dtype is not None:
+                with suppress(OverflowError, TypeError):
+                    out = self._allocate((len(batch),), _torch_dtype(dtype))
+                    _array_on(out, (len(batch),), dtype)[:] = batch
+                    return out
+        return theirs(batch, collate_fn_map=collate_fn_map)
+
+
+@functools.cache
+def _number_dtypes() -> dict[type, Any]:
+    scalars = (np.int64, np.int32, np.float64, np.float32)
+    return {int: np.dtype(np.int64), float: np.dtype(np.float64), **{kind: np.dtype(kind) for kind in scalars}}
+
+
+@functools.lru_cache(maxsize=64)
+def _torch_dtype(dtype: Any) -> torch.dtype:
+    """Raises TypeError or ValueError for one that torch lacks."""
+    return torch.from_numpy(np.empty(0, dtype)).dtype
+
+
+def _array_on(tensor: Tensor, shape: Sequence[int], dtype: Any) -> Any:
+    # Tensor.numpy() would mark the storage as not resizable, which torch's batches are when there are no workers.
+    return np.ndarray(shape, dtype, Memory.from_address(tensor.data_ptr()))

@@ -1,0 +1,80 @@
+"""A packed batch put together again in the main process."""
+
+from __future__ import annotations
+
+import ctypes
+import pickle
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.multiprocessing.reductions import StorageWeakRef
+
+from devloader.engine.batches.packing import ARRAY, TENSOR, VIEW, Packed, unpacking
+from devloader.engine.batches.tensors import CPU, DTYPES, tensor_on
+from devloader.engine.memory.retirement import View
+from devloader.engine.memory.system import Mapping, Memory
+
+# Smaller tensors are copied out: that is about as quick, and keeping one then keeps no block.
+VIEW_FROM = 256 << 10
+# A kept view costs a mapping or two, and Linux allows a process 65,530.
+_MOST_MAPPINGS = 20_000
+
+
+class Unpacker:
+    """Makes large leaves as views of the block, and lists those in `views`. Each leaf has a storage of its own."""
+
+    def __init__(self, mapping: Mapping | None) -> None:
+        if mapping is not None:  # a batch without bytes has no block
+            self.mapping = mapping
+        self.views: list[View] = []
+
+    def unpack(self, packed: Packed) -> Any:
+        storages = [self._storage(*where) if type(where) is tuple else where for where in packed.storages]
+        leaves: list[Any] = []
+        for kind, *entry in packed.leaves:
+            if kind == TENSOR:
+                start, nbytes, dtype, shape, strides = entry
+                leaves.append(self.tensor(start, nbytes, DTYPES[dtype], shape, strides))
+            elif kind == ARRAY:
+                leaves.append(self._array(*entry))
+            elif kind == VIEW:
+                leaves.append(tensor_on(storages[entry[0]], DTYPES[entry[1]], *entry[2:]))
+            else:
+                leaves.append(storages[entry[0]])
+        unpacking.leaves = leaves
+        try:
+            return pickle.loads(packed.pickled)
+        finally:
+            unpacking.leaves = None
+
+    def tensor(
+        self, start: int, nbytes: int, dtype: torch.dtype, shape: Sequence[int], strides: Sequence[int]
+    ) -> Tensor:
+        if self.may_view(nbytes):
+            return self._view(start, nbytes, dtype).as_strided_(shape, strides)
+        tensor = torch.empty_strided(shape, strides, dtype=dtype, device=CPU)
+        if nbytes:
+            ctypes.memmove(tensor.data_ptr(), self.mapping.address + start, nbytes)
+        return tensor
+
+    def may_view(self, nbytes: int) -> bool:
+        return nbytes >= VIEW_FROM and len(Mapping.alive) < _MOST_MAPPINGS
+
+    def _view(self, start: int, nbytes: int, dtype: torch.dtype) -> Tensor:
+        buffer = self.mapping.slice(start, nbytes)
+        tensor = torch.frombuffer(buffer, dtype=dtype)
+        self.views.append(View(start, nbytes, StorageWeakRef(tensor.untyped_storage()), weakref.ref(buffer)))
+        return tensor
+
+    def _storage(self, start: int, nbytes: int) -> torch.UntypedStorage:
+        return self.tensor(start, nbytes, torch.uint8, (nbytes,), (1,)).untyped_storage()
+
+    def _array(self, start: int, nbytes: int, dtype: str, shape: Sequence[int], order: Any) -> Any:
+        import numpy as np
+
+        if self.may_view(nbytes):  # through a tensor, whose storage tells when the last slice of the array has gone
+            return np.ndarray(shape, dtype, self._view(start, nbytes, torch.uint8).numpy(), order=order)
+        return np.ndarray(shape, dtype, Memory.from_address(self.mapping.address + start), order=order).copy(order)

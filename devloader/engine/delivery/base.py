@@ -1,0 +1,44 @@
+"""What a delivery is to the iterators. Every call comes from the caller's thread, inside `iter()` or `next()`."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+from typing import Any
+
+from devloader.engine.batches import blame
+from devloader.engine.batches.collation import Allocate, allocate_on_heap
+from devloader.engine.transport.reply import Reply
+
+# Ends a delivery that has begun, and returns the batch.
+Finish = Callable[[], Any]
+
+_OUT_OF_MEMORY = re.compile(r"out of memory|bad_alloc|can.?t allocate|failed to (allocate|malloc)", re.IGNORECASE)
+
+
+class Delivery:
+    """Leaves batches in ordinary host memory."""
+
+    memory = "host"
+    looks_ahead = False  # whether beginning early gains anything
+
+    def allocator(self) -> Allocate:
+        """Where a batch that is collated in this process is best made."""
+        return allocate_on_heap
+
+    def begin(self, batch: Any) -> Finish:
+        return lambda: batch
+
+    def begin_reply(self, reply: Reply) -> Finish:
+        return self.begin(reply.unpack())
+
+    def close(self) -> None:
+        """Wait for copies under way, and let go of all they use."""
+
+    def explain(self, error: Exception, nbytes: int) -> None:
+        if isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(str(error)):
+            blame.extend_message(
+                error,
+                f"There was no {self.memory} memory left for a batch of {nbytes / 1e6:,.1f} MB ({nbytes:,} bytes). "
+                "Lower batch_size, or keep fewer batches at a time.",
+            )

@@ -1,0 +1,169 @@
+"""`device=`: copies run on a side stream, and the stream that is current at `next()` is made to wait for them."""
+
+from __future__ import annotations
+
+import collections
+import copy
+import functools
+import inspect
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from devloader.engine.batches.collation import Allocate
+from devloader.engine.batches.tensors import is_dense, is_plain
+from devloader.engine.batches.unpacking import Unpacker
+from devloader.engine.delivery.base import Delivery, Finish
+from devloader.engine.delivery.containers import map_tensors
+from devloader.engine.delivery.copier import Copier
+from devloader.engine.memory.system import Mapping
+from devloader.engine.transport.reply import Reply
+from devloader.vendors import Card
+
+# Enough to keep the link busy. Beyond it the loop waits, or workers that outrun the link would need ever more blocks.
+_MOST_COPYING = 2
+
+
+class BlockingDeviceDelivery(Delivery):
+    """For a vendor with no streams or no pinned memory."""
+
+    memory = "device"
+
+    def __init__(self, card: Card) -> None:
+        self._card = card
+
+    def begin(self, batch: Any) -> Finish:
+        return lambda: map_tensors(
+            batch, lambda tensor: tensor.to(self._card.device), hook="to", delegate=self._move_itself
+        )
+
+    def _move_itself(self, value: Any) -> Any:
+        # On the caller's stream, as nothing outside can tell which tensors it makes. Many move in place.
+        value = copy.copy(value)
+        options = {"non_blocking": True} if self._card.runtime and _takes_non_blocking(type(value)) else {}
+        moved = value.to(self._card.device, **options)
+        return value if moved is None else moved
+
+
+class DeviceDelivery(BlockingDeviceDelivery):
+    memory = "pinned or device"
+    looks_ahead = True
+
+    def __init__(self, card: Card) -> None:
+        super().__init__(card)
+        self._runtime = card.runtime
+        self._side = _side_stream(card.runtime.Stream, card.device)
+        self._copier = Copier(card)
+        self._registers = True
+        self._copying: collections.deque[tuple[Any, Reply]] = collections.deque()  # each block until its event passes
+
+    def allocator(self) -> Allocate:
+        return self._copier.allocate
+
+    def begin_reply(self, reply: Reply) -> Finish:
+        """Straight from the block, where the driver can register it. Else by way of pinned memory."""
+        while self._copying and (len(self._copying) >= _MOST_COPYING or self._copying[0][0].query()):
+            self._release_oldest()
+        block = reply.block
+        if block is None or not (reply.packed.plain and self._registers):
+            return super().begin_reply(reply)
+        self._registers = block.register(self._card.register, self._card.unregister)
+        if not self._registers:
+            return super().begin_reply(reply)
+        unpacker = _DeviceUnpacker(block.mapping, self._card.device)
+        with self._card.current(), self._runtime.stream(self._side):
+            event = self._runtime.Event()
+            try:
+                batch = unpacker.unpack(reply.packed)
+            finally:
+                event.record(self._side)
+                self._copying.append((event, reply))
+
+        def finish() -> Any:
+            self._hand_over(event, unpacker.moved)
+            return batch
+
+        return finish
+
+    def begin(self, batch: Any) -> Finish:
+        copies = self._copier.start()
+        pinned: dict[int, Tensor] = {}
+
+        def pin(tensor: Tensor) -> Tensor:
+            if is_plain(tensor) and is_dense(tensor):
+                pinned[id(tensor)] = copies.pinned(tensor)
+            return tensor
+
+        with self._card.current():
+            map_tensors(batch, pin, hook="to", delegate=lambda value: value)
+
+        def finish() -> Any:
+            device = self._card.device
+            copies.wait()
+            with self._card.current(), self._runtime.stream(self._side):
+                moved = {key: tensor.to(device, non_blocking=True) for key, tensor in pinned.items()}
+                event = self._runtime.Event()
+                event.record(self._side)
+            pinned.clear()
+            self._hand_over(event, list(moved.values()))
+
+            def move(tensor: Tensor) -> Tensor:
+                return moved.pop(id(tensor)) if id(tensor) in moved else tensor.to(device)
+
+            return map_tensors(batch, move, hook="to", delegate=self._move_itself)
+
+        return finish
+
+    def close(self) -> None:
+        self._copier.close()
+        while self._copying:
+            self._release_oldest()
+
+    def _hand_over(self, event: Any, tensors: list[Tensor]) -> None:
+        stream = self._runtime.current_stream(self._card.device)
+        stream.wait_event(event)
+        for tensor in tensors:
+            # They were allocated for the side stream, which would reuse their memory the moment they are dropped.
+            tensor.record_stream(stream)
+
+    def _release_oldest(self) -> None:
+        event, reply = self._copying[0]
+        event.synchronize()
+        self._copying.popleft()
+        reply.release()
+
+
+class _DeviceUnpacker(Unpacker):
+    def __init__(self, mapping: Mapping, device: torch.device) -> None:
+        super().__init__(mapping)
+        self.moved: list[Tensor] = []
+        self._device = device
+
+    def tensor(
+        self, start: int, nbytes: int, dtype: torch.dtype, shape: Sequence[int], strides: Sequence[int]
+    ) -> Tensor:
+        if nbytes:
+            host = torch.frombuffer(self.mapping.slice(start, nbytes), dtype=dtype).as_strided_(shape, strides)
+        else:
+            host = super().tensor(start, nbytes, dtype, shape, strides)
+        self.moved.append(host.to(self._device, non_blocking=True))
+        return self.moved[-1]
+
+    def may_view(self, nbytes: int) -> bool:
+        return False
+
+
+@functools.lru_cache(maxsize=64)
+def _side_stream(stream_type: Any, device: torch.device) -> Any:
+    """One for each card, not for each epoch: the allocator keeps a separate cache for every stream."""
+    return stream_type(device)
+
+
+@functools.lru_cache(maxsize=64)
+def _takes_non_blocking(kind: Any) -> bool:
+    try:
+        return "non_blocking" in inspect.signature(kind.to).parameters
+    except ValueError:  # written in C
+        return False

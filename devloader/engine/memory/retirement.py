@@ -1,0 +1,78 @@
+"""Blocks whose batch the user keeps. Such a block leaves the pool for good, and its pages go as its tensors do."""
+
+from __future__ import annotations
+
+import collections
+import mmap
+import os
+import weakref
+from typing import NamedTuple
+
+from torch.multiprocessing.reductions import StorageWeakRef
+
+from devloader.engine.memory.block import Block
+from devloader.engine.memory.system import Mapping, advise
+
+
+class View(NamedTuple):
+    """A range of a block that a storage of the user's stands on."""
+
+    start: int
+    nbytes: int
+    storage: StorageWeakRef  # the range is in use until this expires
+    buffer: weakref.ref[memoryview]  # dies with the storage, or sooner if `share_memory_` moves the storage
+
+
+# Retired mapping -> a shared mapping of the same file, the only way to free pages once the descriptor is closed.
+_shared_twins: weakref.WeakKeyDictionary[Mapping, Mapping] = weakref.WeakKeyDictionary()
+# Views whose storage has moved elsewhere. A NumPy array made before the move still points into the block.
+_moved: collections.deque[tuple[Mapping, View]] = collections.deque()
+
+
+def retire(block: Block, views: list[View]) -> None:
+    mapping = block.mapping
+    live = sorted((view for view in views if not view.storage.expired()), key=lambda view: view.start)
+    try:
+        # Private, so that after a fork neither side sees the other's writes.
+        mapping.make_private(block.file)
+        _shared_twins[mapping] = Mapping(block.file, mapping.size)
+        end = 0
+        for view in live:
+            _free(mapping, end, view.start - end)
+            end = view.start + view.nbytes
+        os.ftruncate(block.file.fd, end)
+        if len(live) < 2:
+            del _shared_twins[mapping]
+    except OSError:  # out of address space: the batch is safe, and its pages go all at once
+        pass
+    finally:
+        for view in live:
+            if (buffer := view.buffer()) is None:
+                _moved.append((mapping, view))
+            else:
+                weakref.finalize(buffer, _release, mapping, view).atexit = False
+        block.close()
+
+
+def keep_pages_for_child() -> None:
+    """Before a fork. Freeing a page of the file would also take it from under the child's copy of the tensor."""
+    _shared_twins.clear()
+
+
+def release_moved(most: int | None = None) -> None:
+    """Nothing tells when a moved storage dies, so the pool asks now and then."""
+    for _ in range(len(_moved) if most is None else min(most, len(_moved))):
+        _release(*_moved.popleft())
+
+
+def _release(mapping: Mapping, view: View) -> None:
+    if view.storage.expired():
+        _free(mapping, view.start, view.nbytes)
+    else:
+        _moved.append((mapping, view))
+
+
+def _free(mapping: Mapping, start: int, nbytes: int) -> None:
+    if (twin := _shared_twins.get(mapping)) is not None:
+        advise(twin.address + start, nbytes, mmap.MADV_REMOVE)
+    advise(mapping.address + start, nbytes, mmap.MADV_DONTNEED)  # the pages that the user wrote to

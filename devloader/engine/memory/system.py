@@ -1,0 +1,136 @@
+"""The few things the engine needs from the operating system that Python does not offer as it needs them."""
+
+from __future__ import annotations
+
+import ctypes
+import errno
+import functools
+import mmap
+import os
+import sys
+import weakref
+from collections.abc import Callable
+from typing import Any, Protocol
+
+_MAP_FIXED = 0x10
+_MFD_CLOEXEC = 1
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+# `Memory.from_address(a)` is a buffer of whatever lies at `a`. ctypes would build a new type for each exact length.
+Memory = ctypes.c_ubyte * (sys.maxsize // 2)
+
+
+class _Closable(Protocol):
+    def close(self) -> None: ...
+
+
+# What a forked child must let go of: it would keep memory alive, and hide the parent's death from its workers.
+closed_on_fork: weakref.WeakSet[_Closable] = weakref.WeakSet()
+
+
+def _close_inherited() -> None:
+    for resource in list(closed_on_fork):
+        resource.close()
+
+
+def on_fork(**hooks: Callable[[], object]) -> None:
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(**hooks)
+
+
+on_fork(after_in_child=_close_inherited)
+
+
+@functools.cache
+def _libc() -> Any:
+    libc = ctypes.CDLL(None, use_errno=True)
+    span = [ctypes.c_void_p, ctypes.c_size_t]
+    libc.mmap.restype = ctypes.c_ssize_t
+    libc.mmap.argtypes = [*span, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long]
+    libc.munmap.argtypes = span
+    libc.madvise.argtypes = [*span, ctypes.c_int]
+    return libc
+
+
+def _checked(result: int) -> int:
+    if result == -1:
+        code = ctypes.get_errno()
+        raise OSError(code, os.strerror(code))
+    return result
+
+
+class Descriptor:
+    """A file descriptor that closes with its last reference, so that an interrupt at any point leaks none."""
+
+    def __init__(self, fd: int) -> None:
+        self.fd = fd
+
+    def close(self, _close: Callable[[int], None] = os.close) -> None:
+        fd, self.fd = self.fd, -1
+        if fd >= 0:
+            _close(fd)
+
+    __del__ = close
+
+
+def memory_file() -> Descriptor:
+    """A new file in memory, outside /dev/shm and its size limit. Some builds of Python lack `os.memfd_create`."""
+    if not hasattr(_libc(), "memfd_create"):
+        raise OSError(errno.ENOSYS, "this C library has no memfd_create")
+    return Descriptor(_checked(_libc().memfd_create(b"devloader", _MFD_CLOEXEC)))
+
+
+def whole_pages(nbytes: int) -> int:
+    return -(-nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
+
+
+def advise(address: int, nbytes: int, advice: int) -> None:
+    """`madvise` on the pages that lie wholly inside the range. Failing to take advice is no error."""
+    start = whole_pages(address)
+    length = (address + nbytes - start) // mmap.PAGESIZE * mmap.PAGESIZE
+    if length > 0:
+        _libc().madvise(start, length, advice)
+
+
+def keep_heap() -> None:
+    """Stop malloc from returning a batch's samples to the kernel, only to fault them in again for the next."""
+    if hasattr(_libc(), "mallopt") and not any(name.startswith("MALLOC_") for name in os.environ):
+        _libc().mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+        _libc().mallopt(_M_TRIM_THRESHOLD, 256 << 20)
+
+
+class Mapping:
+    """A file mapped shared, until this object and every slice of it are gone. Python's mmap would keep a descriptor."""
+
+    alive: weakref.WeakSet[Mapping] = weakref.WeakSet()
+
+    def __init__(self, file: Descriptor, size: int) -> None:
+        self.size = size
+        self.address = self._map(file, 0, 0, size, mmap.MAP_SHARED)
+        weakref.finalize(self, _libc().munmap, self.address, size).atexit = False
+        self.alive.add(self)
+
+    def slice(self, start: int, nbytes: int) -> memoryview:
+        memory = Memory.from_address(self.address + start)
+        memory.mapping = self  # type: ignore[attr-defined]
+        return memoryview(memory)[:nbytes]
+
+    def populate(self, file: Descriptor, start: int, stop: int) -> None:
+        """Enter these pages in the page table at once, which is several times cheaper than a fault for each."""
+        self._map(file, self.address + start, start, stop - start, mmap.MAP_SHARED | mmap.MAP_POPULATE | _MAP_FIXED)
+
+    def make_private(self, file: Descriptor) -> None:
+        """Copy on write from now on, at the same address."""
+        self._map(file, self.address, 0, self.size, mmap.MAP_PRIVATE | _MAP_FIXED)
+
+    @staticmethod
+    def _map(file: Descriptor, address: int, offset: int, size: int, flags: int) -> int:
+        return _checked(_libc().mmap(address, size, mmap.PROT_READ | mmap.PROT_WRITE, flags, file.fd, offset))
+
+
+def explain_no_memory(error: OSError, nbytes: int) -> OSError:
+    remedy = {
+        errno.EMFILE: "Raise the limit on open files (ulimit -n), or lower num_workers or prefetch_factor.",
+        errno.EFBIG: "Raise the limit on file size (ulimit -f), which applies to shared memory, or lower batch_size.",
+    }.get(error.errno or 0, "Raise the job's memory or address-space limit (ulimit -v), or lower batch_size.")
+    return OSError(error.errno, f"{error.strerror}: no shared memory for a batch of {nbytes:,} bytes. {remedy}")

@@ -1,0 +1,64 @@
+"""What lasts as long as a loader does, and what is settled each time it is iterated."""
+
+from __future__ import annotations
+
+import math
+import weakref
+from time import perf_counter
+from typing import Any
+
+from devloader import settings, vendors
+from devloader.engine.delivery.base import Delivery
+from devloader.engine.delivery.device import BlockingDeviceDelivery, DeviceDelivery
+from devloader.engine.delivery.pinned import PinnedDelivery
+from devloader.monitor import Recorder, Setup
+
+
+class LoaderState:
+    """Kept beside the loader, not on it: torch's own loaders get one too, and frameworks copy and pickle them."""
+
+    def __init__(self, loader: Any) -> None:
+        self.recorder = Recorder(type(loader.dataset).__name__)
+        self.usual_bytes = math.inf
+
+
+_states: dict[int, LoaderState] = {}
+
+
+def state_of(loader: Any) -> LoaderState:
+    key = id(loader)  # a subclass need not be hashable
+    if key not in _states:
+        _states[key] = LoaderState(loader)
+        weakref.finalize(loader, _states.pop, key, None).atexit = False
+    return _states[key]
+
+
+class Plan:
+    """The settings and vendors' decisions for one epoch. Making it starts no device, so workers can still be forked."""
+
+    def __init__(self, loader: Any, device: object) -> None:
+        self.began = perf_counter()
+        self.device = device
+        self.own_engine = settings.uses_own_engine()
+        self.stall_seconds = settings.stall_seconds()
+        self.target = None if device is None else vendors.device_target(device)
+        self._pinner = None
+        self._pin_reason = "pin_memory is False"
+        if self.target is not None:
+            self._pin_reason = "batches go to the device"
+        elif loader.pin_memory:
+            self._pinner, self._pin_reason = vendors.pin_decision(loader.pin_memory_device)
+
+    def start(self, recorder: Recorder, engine: str, pids: tuple[int, ...], start_method: str | None) -> Delivery:
+        """Begin the epoch, on the card that is current now."""
+        delivery, device = Delivery(), None
+        if self.target is not None:
+            card = self.target.backend.card(self.target.index)
+            delivery = DeviceDelivery(card) if card.runtime and card.can_pin else BlockingDeviceDelivery(card)
+            device = str(card.device)
+        elif self._pinner is not None:
+            delivery = PinnedDelivery(self._pinner.card())
+        pinned = self._pinner is not None
+        setup = Setup(engine, len(pids), pids, start_method, pinned, self._pin_reason, device)
+        recorder.epoch_started(self.began, perf_counter(), setup)
+        return delivery

@@ -1,0 +1,51 @@
+"""A worker's answer to one task, from its arrival until it is delivered."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from devloader.engine.batches.packing import Packed
+from devloader.engine.batches.unpacking import Unpacker
+from devloader.engine.memory.arena import Arena
+from devloader.engine.memory.block import Block
+
+
+class Costs(NamedTuple):
+    fetch_seconds: float
+    collate_seconds: float
+    nbytes: int
+
+
+class Reply:
+    __slots__ = ("_arena", "block", "costs", "error", "index", "packed", "staged", "task")
+
+    def __init__(self, arena: Arena, task: int, index: Any, packed: Packed, costs: Costs) -> None:
+        self._arena = arena
+        self.task = task
+        self.index = index
+        self.packed = packed
+        self.costs = costs
+        self.block: Block | None = None
+        self.error: Exception | None = None  # met on receipt or when looking ahead, and raised at this batch's turn
+        self.staged: Any = None  # the delivery's, once it has begun on this batch
+
+    def unpack(self) -> Any:
+        """The batch in host memory. Its block is free again once nothing stands on it."""
+        block, self.block = self.block, None
+        if block is None:
+            return Unpacker(None).unpack(self.packed)
+        # torch does not track copies from memory that it did not pin, so the user must never get registered memory.
+        block.unregister()
+        unpacker = Unpacker(block.mapping)
+        try:
+            return unpacker.unpack(self.packed)
+        finally:
+            if unpacker.views:
+                self._arena.hold(block, unpacker.views)
+            else:
+                self._arena.take_back(block)
+
+    def release(self) -> None:
+        block, self.block = self.block, None
+        if block is not None:
+            self._arena.take_back(block)

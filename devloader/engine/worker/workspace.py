@@ -1,0 +1,109 @@
+"""The block that a worker is filling. Only the borrower writes to a block or grows it."""
+
+from __future__ import annotations
+
+import ctypes
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.multiprocessing.reductions import StorageWeakRef
+
+from devloader.engine.batches.packing import aligned
+from devloader.engine.batches.tensors import CPU, contiguous_strides, size_of
+from devloader.engine.memory.block import Block
+from devloader.engine.memory.system import Descriptor, explain_no_memory
+
+# A smaller tensor is quicker made on the heap and copied.
+_PLACE_FROM = 32 << 10
+
+
+class Workspace:
+    def __init__(self) -> None:
+        self.used = 0
+        self._blocks: dict[bytes, Block] = {}
+        self._block: Block | None = None
+        self._loan: Block | None = None
+        # Storages made in the block, by identity: a reference that keeps that identity unique, start, address.
+        self._placed: dict[int, tuple[StorageWeakRef, int, int]] = {}
+        self._collating_thread: int | None = None
+        self._outputs_are_kept = False
+
+    def begin(self, loan: bytes | None, files: list[Descriptor], forgotten: list[bytes]) -> None:
+        for block_id in forgotten:
+            if block_id in self._blocks:
+                self._blocks.pop(block_id).close()
+        if loan is not None and files:
+            self._blocks[loan] = Block(loan, files[0])
+        self._block = self._loan = None if loan is None else self._blocks[loan]
+        self.used = 0
+
+    def collating(self, collate: Callable[[Any], Any], samples: Any) -> Any:
+        """Tensors are made in the block only inside this call: what a dataset makes, it may well keep."""
+        if not self._outputs_are_kept:
+            self._collating_thread = threading.get_ident()
+        try:
+            return collate(samples)
+        finally:
+            self._collating_thread = None
+
+    def is_collating(self) -> bool:
+        return self._collating_thread == threading.get_ident()
+
+    def allocate(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        nbytes = size_of(shape, dtype)
+        if nbytes < _PLACE_FROM or not self.is_collating():
+            return torch.empty(shape, dtype=dtype, device=CPU)
+        start = self.reserve(nbytes)
+        assert self._block is not None
+        tensor = torch.frombuffer(self._block.mapping.slice(start, nbytes), dtype=dtype)
+        reference = StorageWeakRef(tensor.untyped_storage())
+        self._placed[reference.cdata] = (reference, start, tensor.data_ptr())
+        return tensor.as_strided_(shape, contiguous_strides(shape))
+
+    def reserve(self, nbytes: int) -> int:
+        start = aligned(self.used)
+        try:
+            if self._block is None:
+                self._block = Block.create()
+            self._block.write(max(start + nbytes, 1))
+        except OSError as error:
+            raise explain_no_memory(error, start + nbytes) from None
+        self.used = start + nbytes
+        return start
+
+    def address(self) -> int:
+        assert self._block is not None
+        return self._block.mapping.address
+
+    def start_of(self, storage: torch.UntypedStorage) -> int | None:
+        placed = self._placed.get(storage._cdata)
+        return placed[1] if placed is not None and placed[2] == storage.data_ptr() else None
+
+    def is_spoilt(self) -> bool:
+        """Whether collate_fn has kept a tensor in the block, as mixup may. Ask once the batch has been dropped."""
+        placed, self._placed = self._placed, {}
+        spoilt = not all(reference.expired() for reference, _, _ in placed.values())
+        self._outputs_are_kept |= spoilt
+        return spoilt
+
+    def move_out(self) -> None:
+        """Leave the block to the tensors that are kept in it, and put the batch in a new one."""
+        old, used = self._block, self.used
+        assert old is not None
+        self._block, self.used = None, 0
+        self._blocks.pop(old.id, None)
+        if used:
+            self.reserve(used)
+            ctypes.memmove(self.address(), old.mapping.address, used)
+        old.close()
+
+    def finish(self) -> tuple[bytes | None, list[Descriptor]]:
+        """The id of the block that holds the batch, and its descriptor if the main process has yet to get it."""
+        block = self._block
+        if block is None or not self.used:
+            return None, []
+        self._blocks[block.id] = block
+        return block.id, [] if block is self._loan else [block.file]
