@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import math
+import sys
 import weakref
 from time import perf_counter
 from typing import Any
@@ -19,7 +19,7 @@ class LoaderState:
 
     def __init__(self, loader: Any) -> None:
         self.recorder = Recorder(type(loader.dataset).__name__)
-        self.usual_bytes = math.inf
+        self.usual_bytes = sys.maxsize  # of a batch's block; until that is known the largest is lent
 
 
 _states: dict[int, LoaderState] = {}

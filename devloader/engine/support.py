@@ -20,7 +20,7 @@ _NEEDED = (
     (dataloader._MultiProcessingDataLoaderIter, ("_get_data", "_next_data", "_reset", "_shutdown_workers")),
     (dataloader._DatasetKind, ("create_fetcher",)),
     (_utils.worker, ("_ResumeIteration", "_worker_loop")),
-    (_utils.signal_handling, ("_remove_worker_pids",)),
+    (torch._C, ("_remove_worker_pids",)),
     (torch.UntypedStorage, ("_new_shared",)),
 )
 _NEEDED_PARAMETERS = (*PORT_PARAMETERS, "collate_fn", "init_fn", "worker_id")

@@ -173,7 +173,7 @@ class _Packer(ForkingPickler):
         for start, source, nbytes in self._copies:
             ctypes.memmove(address + start, source, nbytes)
         for (number, array), start in zip(self._arrays, starts):
-            order = "F" if array.flags.fnc else "C"  # as pickle would return it
+            order: Any = "F" if array.flags.fnc else "C"  # as pickle would return it
             self.leaves[number] = (ARRAY, start, array.nbytes, array.dtype.char, array.shape, order)
             np.ndarray(array.shape, array.dtype, Memory.from_address(address + start), order=order)[...] = array
 

@@ -42,7 +42,8 @@ class BlockingDeviceDelivery(Delivery):
     def _move_itself(self, value: Any) -> Any:
         # On the caller's stream, as nothing outside can tell which tensors it makes. Many move in place.
         value = copy.copy(value)
-        options = {"non_blocking": True} if self._card.runtime and _takes_non_blocking(type(value)) else {}
+        kind: Any = type(value)
+        options = {"non_blocking": True} if self._card.runtime and _takes_non_blocking(kind) else {}
         moved = value.to(self._card.device, **options)
         return value if moved is None else moved
 

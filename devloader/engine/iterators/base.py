@@ -52,7 +52,7 @@ class Iterator(_BaseDataLoaderIter):
         # torch's own opens a profiler range, at 10 microseconds a batch even when nothing is listening.
         if _is_profiling() or self._IterableDataset_len_called is not None:
             return super().__next__()
-        batch = self._next_data()
+        batch: Any = self._next_data()
         self._num_yielded += 1
         return batch
 

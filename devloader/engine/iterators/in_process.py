@@ -39,7 +39,7 @@ class InProcessIterator(Iterator, _SingleProcessDataLoaderIter):
         watch.since = asked = perf_counter()
         index = stop = None
         try:
-            index = self._next_index()
+            index = self._next_index()  # type: ignore[no-untyped-call]
             stop = self._plan.own_engine and self._dataset_kind == _DatasetKind.Map
             batch = fetcher.fetch(index)
         except StopIteration as error:

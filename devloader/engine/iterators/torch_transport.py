@@ -30,7 +30,7 @@ class TorchTransportIterator(Iterator, _MultiProcessingDataLoaderIter):
     def _next_data(self) -> Any:
         asked = perf_counter()
         try:
-            batch = super()._next_data()
+            batch = super()._next_data()  # type: ignore[no-untyped-call]
         except StopIteration:
             self._end_epoch()
             raise

@@ -94,7 +94,7 @@ class WorkerIterator(Iterator, _MultiProcessingDataLoaderIter):
             raise StopIteration
         self._start_waiting(asked)
         try:
-            reply: Reply = super()._next_data()
+            reply: Reply = super()._next_data()  # type: ignore[no-untyped-call]
             del crew.arrived[reply.task]
             began = perf_counter()
             batch = self._deliver_reply(reply)
@@ -207,7 +207,7 @@ class WorkerIterator(Iterator, _MultiProcessingDataLoaderIter):
     def _unwatch_workers(self) -> None:
         if getattr(self, "_worker_pids_set", False):
             self._worker_pids_set = False
-            _utils.signal_handling._remove_worker_pids(id(self))
+            torch._C._remove_worker_pids(id(self))
 
     def _shutdown_workers(self) -> None:
         crew = self._crew

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import weakref
 from collections.abc import Callable
-from typing import Protocol
+from typing import ClassVar, Protocol
 
 from devloader.engine.memory.system import Descriptor, Mapping, closed_on_fork, memory_file, whole_pages
 
@@ -15,7 +15,7 @@ class Borrower(Protocol):
 
 
 class Block:
-    open: weakref.WeakSet[Block] = weakref.WeakSet()
+    open: ClassVar[weakref.WeakSet[Block]] = weakref.WeakSet()
 
     mapping: Mapping  # there from the first `read` or `write` until `close`
 

@@ -10,14 +10,14 @@ import os
 import sys
 import weakref
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any, ClassVar, Protocol
 
 _MAP_FIXED = 0x10
 _MFD_CLOEXEC = 1
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 # `Memory.from_address(a)` is a buffer of whatever lies at `a`. ctypes would build a new type for each exact length.
-Memory = ctypes.c_ubyte * (sys.maxsize // 2)
+Memory: Any = ctypes.c_ubyte * (sys.maxsize // 2)
 
 
 class _Closable(Protocol):
@@ -44,7 +44,7 @@ on_fork(after_in_child=_close_inherited)
 @functools.cache
 def _libc() -> Any:
     libc = ctypes.CDLL(None, use_errno=True)
-    span = [ctypes.c_void_p, ctypes.c_size_t]
+    span: list[Any] = [ctypes.c_void_p, ctypes.c_size_t]
     libc.mmap.restype = ctypes.c_ssize_t
     libc.mmap.argtypes = [*span, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long]
     libc.munmap.argtypes = span
@@ -102,7 +102,7 @@ def keep_heap() -> None:
 class Mapping:
     """A file mapped shared, until this object and every slice of it are gone. Python's mmap would keep a descriptor."""
 
-    alive: weakref.WeakSet[Mapping] = weakref.WeakSet()
+    alive: ClassVar[weakref.WeakSet[Mapping]] = weakref.WeakSet()
 
     def __init__(self, file: Descriptor, size: int) -> None:
         self.size = size
@@ -112,7 +112,7 @@ class Mapping:
 
     def slice(self, start: int, nbytes: int) -> memoryview:
         memory = Memory.from_address(self.address + start)
-        memory.mapping = self  # type: ignore[attr-defined]
+        memory.mapping = self
         return memoryview(memory)[:nbytes]
 
     def populate(self, file: Descriptor, start: int, stop: int) -> None:

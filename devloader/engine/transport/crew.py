@@ -44,11 +44,11 @@ class WorkerLost(Exception):
 
 
 class Crew:
-    def __init__(self, context: BaseContext, arena: Arena, usual_bytes: float) -> None:
+    def __init__(self, context: BaseContext, arena: Arena, usual_bytes: int) -> None:
         self.start_method = context.get_start_method()
         self.links: list[Link] = []
         self.arrived: dict[int, Reply] = {}  # by task, until the iterator takes them
-        self.usual_bytes = usual_bytes  # of the last batch's block; infinite until there has been one
+        self.usual_bytes = usual_bytes  # of the last batch's block
         self.waiting = False  # while this is true an interrupt leaves everything in order
         self.disowned = False  # in a forked child, where the workers are still the parent's
         self._context: Any = context
@@ -76,10 +76,11 @@ class Crew:
     def Process(self, target: Callable[..., None], args: Sequence[Any]) -> BaseProcess:
         link = self.links[-1]
         launch = Launch(target, args, link.their_ends, self.start_method)
-        link.process = self._context.Process(target=run_worker, args=(launch,))
+        process: BaseProcess = self._context.Process(target=run_worker, args=(launch,))
+        link.process = process
         self._heard[link.socket.fileno()] = link
         self._poller.register(link.socket, select.POLLIN)
-        return link.process
+        return process
 
     def is_set(self) -> bool:
         return False
@@ -154,7 +155,7 @@ class Crew:
                         self._end_loans(link)
 
     def _lend(self) -> Block | None:
-        return self._arena.lend(min(self.usual_bytes, 2**60)) if self.usual_bytes else None
+        return self._arena.lend(self.usual_bytes) if self.usual_bytes else None
 
     def _read(self, link: Link) -> None:
         try:

@@ -63,7 +63,7 @@ def explain_loss(link: Link, describe: Describe, start_method: str, earlier_memo
         advice = "Look for sys.exit() or os._exit() in the dataset, and at what the worker printed."
         if stage == protocol.STARTING and start_method != "fork":
             advice = (
-                f"With the {start_method!r} start method each worker first imports the main script; see what it printed. "
+                f"With the {start_method!r} start method a worker first imports the main script: see its output. "
                 'Put the script\'s work under `if __name__ == "__main__":`, and run it from a file.'
             )
     return f"DataLoader worker {link.number} (pid {link.process.pid}) exited unexpectedly: it {what} {doing}. {advice}"

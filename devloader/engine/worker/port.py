@@ -39,7 +39,7 @@ class Port:
         """The loop's arguments that must change for it to fetch through this port. The process is ours to patch."""
         collate_fn, init_fn = arguments["collate_fn"], arguments["init_fn"]
         self._where = f"in DataLoader worker process {arguments['worker_id']}"
-        create_theirs = _DatasetKind.create_fetcher
+        create_theirs: Callable[..., Any] = _DatasetKind.create_fetcher
         collator = Collator(self._workspace.allocate, in_worker=True)
 
         def set_up(worker_id: int) -> None:
@@ -55,10 +55,10 @@ class Port:
             if collate is not self:  # for a loader inside the dataset
                 return create_theirs(kind, dataset, batched, collate, drop_last)
             theirs = create_theirs(kind, dataset, batched, collate_fn, drop_last)
-            self._fetcher = Fetcher(theirs, collator, self._status, self._workspace.collating)  # type: ignore[arg-type]
+            self._fetcher = Fetcher(theirs, collator, self._status, self._workspace.collating)
             return self
 
-        _DatasetKind.create_fetcher = staticmethod(create_fetcher)  # type: ignore[method-assign,assignment]
+        _DatasetKind.create_fetcher = staticmethod(create_fetcher)  # type: ignore[method-assign]
         return {"collate_fn": self, "init_fn": set_up}
 
     def _record_stacks(self) -> None:
@@ -68,14 +68,14 @@ class Port:
 
     def _lend_block_as_shared_memory(self) -> None:
         """torch's collation of tensor subclasses, and libraries that imitate it, stack into `_new_shared`."""
-        new_shared = torch.UntypedStorage._new_shared
+        new_shared: Callable[..., Any] = torch.UntypedStorage._new_shared
 
         def in_block(size: int, *, device: Any = "cpu") -> Any:
             if str(device) == "cpu" and self._workspace.is_collating():
                 return self._workspace.allocate((size,), torch.uint8).untyped_storage()
             return new_shared(size, device=device)
 
-        torch.UntypedStorage._new_shared = staticmethod(in_block)  # type: ignore[method-assign,assignment]
+        torch.UntypedStorage._new_shared = staticmethod(in_block)  # type: ignore[method-assign]
 
     def get(self, timeout: float) -> Any:
         """The next task. It waits without limit, since the socket closes when the main process goes."""
@@ -122,7 +122,7 @@ class Port:
             except Exception:
                 answer = ExceptionWrapper(where=self._where)
         workspace.used = 0
-        fields = (_pickle_error(answer), [], [], False)
+        fields = tuple(Packed(_pickle_error(answer), [], [], plain=False))
         return channel.packet(pickle.dumps((protocol.BATCH, task, None, 0, spoilt, fields, None, 0.0, 0.0)))
 
     def _batch_packet(self, task: int, packed: Packed, spoilt: bool) -> channel.Packet:
