@@ -70,8 +70,11 @@ def find(backend: Backend, forced: str | None) -> Found:
     if status.usable:
         return Found(backend, f"DEVLOADER_VENDOR={forced} forces it, and {status.reason}")
     missing = backend.plugin and status.absent and not backend.installed()
-    reason = f"{backend.plugin} is not installed" if missing else status.reason
-    raise DeviceError(
+    raise unusable(backend.name, f"{backend.plugin} is not installed" if missing else status.reason)
+
+
+def unusable(forced: str, reason: str) -> DeviceError:
+    return DeviceError(
         f"DEVLOADER_VENDOR={forced} cannot be used: {reason}. Run `devloader doctor`, or unset DEVLOADER_VENDOR."
     )
 

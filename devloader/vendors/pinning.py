@@ -10,7 +10,7 @@ from typing import NamedTuple
 from devloader import settings
 from devloader.errors import DevloaderWarning
 from devloader.vendors.backend import Backend
-from devloader.vendors.detection import FORCED_CPU, Found, find, find_vendor, forced_vendor
+from devloader.vendors.detection import FORCED_CPU, Found, find, find_vendor, forced_vendor, unusable
 from devloader.vendors.registry import CUDA, backend_for, backends, behind_cuda
 
 _logger = logging.getLogger("devloader")
@@ -19,6 +19,15 @@ _logger = logging.getLogger("devloader")
 class PinDecision(NamedTuple):
     backend: Backend | None  # None: batches stay unpinned
     reason: str
+
+    def confirmed(self) -> PinDecision:
+        """The decision once the driver has been started, which counting cards does not do. Call it after forking."""
+        if self.backend is None or self.backend.runtime().is_available():
+            return self
+        reason = f"the {self.backend.title} driver did not start"
+        if self.backend.name == forced_vendor():
+            raise unusable(self.backend.name, reason)
+        return _unpinned(reason, warn=True)
 
 
 def pin_decision(pin_memory_device: object = "") -> PinDecision:

@@ -5,6 +5,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+import devloader
 from devloader.vendors import device_target, pin_decision
 from tests.vendors.fakes import RELEASE, STREAM_API
 
@@ -133,3 +134,17 @@ def test_a_failed_registration_does_not_fail_the_users_next_kernel(host, monkeyp
     monkeypatch.setattr(torch, "ones", cudart.launch)
     assert not pin_decision("").backend.card().register(4096, 100)
     assert cudart.last_error == 0
+
+
+@pytest.mark.parametrize("name", ["cuda", "npu", "mlu"])
+def test_the_same_code_runs_on_the_simulator_and_keeps_nothing_of_it(name):
+    before = devloader.detect()
+    with devloader.simulate(name):
+        assert devloader.detect().vendor == name
+        card = pin_decision("cuda").confirmed().backend.card(1)
+        with card.current():
+            assert card.empty_pinned(8).is_pinned()
+            assert card.pin(torch.ones(2)).is_pinned()
+        assert str(torch.ones(2).to(card.device).device) == f"{name}:1"
+        assert device_target(card.device).index == 1
+    assert devloader.detect() == before

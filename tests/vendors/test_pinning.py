@@ -150,6 +150,18 @@ def test_looking_for_a_reason_to_warn_imports_no_plugin(host, monkeypatch):
     assert "torch_npu" not in sys.modules
 
 
+def test_cards_that_are_counted_but_do_not_start_are_missing(host, monkeypatch):
+    host.cuda()
+    decision = pin_decision("")
+    assert decision.confirmed() == decision
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    with pytest.warns(DevloaderWarning, match="driver did not start"):
+        assert decision.confirmed().backend is None
+    monkeypatch.setenv("DEVLOADER_VENDOR", "cuda")
+    with pytest.raises(RuntimeError, match="driver did not start"):
+        decision.confirmed()
+
+
 def test_a_value_that_is_no_device_is_refused(host):
     with pytest.raises(TypeError, match="pin_memory_device=0"):
         pin_decision(0)
