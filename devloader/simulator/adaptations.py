@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import importlib
-import sys
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -12,14 +12,15 @@ import torch
 import torch.utils.checkpoint
 from torch.utils._device import DeviceContext
 
-from devloader.simulator import autograd, mode, rules, streams, transfers
-from devloader.simulator.device import TorchDevice, parse, refusing, unsupported
+from devloader.simulator import autograd, mode, streams, transfers
+from devloader.simulator.device import TorchDevice, parse
 from devloader.simulator.host import Host
 from devloader.simulator.patches import Patches, impostor
 
 __tracebackhide__ = True
 
 _TorchGenerator = torch._C.Generator
+_SAMPLE = torch.empty(0, device="cpu")
 
 
 def install(host: Host, patches: Patches) -> None:
@@ -28,6 +29,23 @@ def install(host: Host, patches: Patches) -> None:
     engine = torch.autograd.Variable._execution_engine
     patches.set(torch.autograd.Variable, "_execution_engine", autograd.Engine(engine, mode.turned_on))
 
+    # The hook that packs a saved tensor runs inside the operation that saves it.
+    def push_hooks(original: Callable[..., None], pack: Callable[[Any], Any], unpack: object) -> None:
+        def simulated_pack(tensor: torch.Tensor) -> Any:
+            with mode.turned_on():
+                return pack(tensor)
+
+        original(simulated_pack, unpack)
+
+    patches.wrap(torch._C._autograd, "_push_saved_tensors_default_hooks", push_hooks)
+
+    # torch prints a tensor in Python, and adds the device itself once it is shown one.
+    def show(original: Callable[..., str], *args: Any, **kwargs: Any) -> str:
+        with mode.turned_on():
+            return original(*args, **kwargs)
+
+    patches.wrap(torch._tensor_str, "_str", show)
+
     # torch.set_default_device wants the bottom of the stack of modes, but what it adds to a call must reach ours.
     def above_ours(original: Callable[..., Any], *args: Any) -> Any:
         with mode.set_aside():
@@ -35,9 +53,6 @@ def install(host: Host, patches: Patches) -> None:
 
     patches.wrap(DeviceContext, "__enter__", above_ours)
     patches.wrap(DeviceContext, "__exit__", above_ours)
-
-    for name in ("_scatter", "_scatter_out", "_gather", "_gather_out", "_broadcast", "_broadcast_coalesced"):
-        patches.set(torch._C, name, refusing("DataParallel", "Use DistributedDataParallel, or one card"))
 
 
 def _intercept_the_unseen(host: Host, patches: Patches) -> None:
@@ -50,24 +65,46 @@ def _intercept_the_unseen(host: Host, patches: Patches) -> None:
     if torch.__version__ >= "2.4":
         patches.set(torch, "Stream", impostor(torch.Stream, _generic(torch.Stream, streams.Stream), streams.Stream))
         patches.set(torch, "Event", impostor(torch.Event, _generic(torch.Event, _event), streams.Event))
-    for scripted in (torch._C.ScriptFunction, torch._C.ScriptMethod):
-        patches.set(scripted, "__call__", mode.intercepted(scripted.__call__, rules.scripted))
-    patches.set(torch.nested, "nested_tensor", mode.intercepted(torch.nested.nested_tensor, transfers.with_device))
-    if not _mode_sees_devices():
+    patches.wrap(torch, "get_device_module", lambda original, device=None: original(device or host.vendor))
+    patches.set(torch, "range", mode.intercepted(torch.range, transfers.factory))
+    patches.set(torch.nested, "nested_tensor", mode.intercepted(torch.nested.nested_tensor, transfers.like_first))
+
+    # Modes see more with each release of torch. 2.0 hides all of these.
+    if not _modes_see("device", "cpu"):
         patches.set(torch, "device", impostor(TorchDevice, mode.intercepted(TorchDevice, transfers.device)))
+    if not _modes_see("asarray", 0):
         patches.set(torch, "asarray", mode.intercepted(torch.asarray, transfers.from_data))
+    if not _modes_see("Tensor.__getitem__", _SAMPLE, ...):
+        patches.hold(functools.partial(_follow_indexing, host))
 
 
 @functools.cache
-def _mode_sees_devices() -> bool:
-    """Whether this torch shows modes the calls of `torch.device`. 2.0 does not."""
-
+def _modes_see(name: str, *args: object) -> bool:
     class Swallow(torch.overrides.TorchFunctionMode):
         def __torch_function__(self, *args: Any, **kwargs: Any) -> None:
             return None
 
     with Swallow():
-        return not isinstance(TorchDevice("cpu"), TorchDevice)
+        return operator.attrgetter(name)(torch)(*args) is None
+
+
+def _follow_indexing(host: Host) -> object:
+    """Put `tensor[[0, 2]]` on the tensor's card. Patching `__getitem__` would make every tensor a sequence, for good."""
+    key = torch._C.DispatchKey.BackendSelect
+
+    def index(tensor: torch.Tensor, indices: list[torch.Tensor | None]) -> Any:
+        with torch._C.DisableTorchFunction():
+            guard = torch._C.ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(key))  # type: ignore[attr-defined]
+            try:
+                result = torch.ops.aten.index.Tensor(tensor, indices)
+            finally:
+                del guard
+        host.memory.place(result, host.memory.card_of(tensor))
+        return result
+
+    library = torch.library.Library("aten", "IMPL")
+    library.impl("index.Tensor", index, key.name)
+    return library
 
 
 class _Generator(_TorchGenerator):
@@ -106,16 +143,7 @@ def _keep_to_cpu_algorithms(patches: Patches) -> None:
     else:
         patches.set(optimizer, "_foreach_supported_types", [])
 
-    # Checkpointing compares devices that it noted inside an operation, where all is CPU, with ones from outside.
+    # Checkpointing notes the device of an operation's result before that has been placed, and compares it afterwards.
     checks = getattr(torch.utils.checkpoint, "_allowed_determinism_checks_to_fns", {})
     if "default" in checks:
         patches.set_item(checks, "default", lambda tensor: {"shape": tensor.shape, "dtype": tensor.dtype})
-
-
-def run_compiled_code_eagerly(patches: Patches) -> None:
-    """A compiler would trace the simulator itself, and build kernels for a card that is not there."""
-    frames = sys.modules.get("torch._dynamo.eval_frame")
-    if hasattr(frames, "DynamoStance"):  # 2.6 and later
-        patches.set(frames, "_stance", frames.DynamoStance("force_eager"))  # type: ignore[union-attr]
-    else:
-        patches.wrap(torch, "compile", lambda original, *args, **kwargs: original(*args, **{**kwargs, "disable": True}))

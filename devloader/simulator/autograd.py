@@ -1,4 +1,4 @@
-"""Backward passes. The engine makes gradients in C++, so they are put on their card as users' code comes to see them."""
+"""Backward passes. The engine makes gradients where no mode sees, so hooks put them on their card."""
 
 from __future__ import annotations
 
@@ -53,7 +53,9 @@ class Engine:
 
 def _place_gradients(host: Host, roots: Iterable[Any]) -> list[Any]:
     """Hook each node that is on a card, to put the gradients it receives there. Returns the hooks' handles."""
-    pending = [(root.grad_fn, host.memory.card_of(root)) for root in roots if isinstance(root, torch.Tensor)]
+    pending: list[tuple[Any, int | None]] = [
+        (root.grad_fn, host.memory.card_of(root)) for root in roots if isinstance(root, torch.Tensor)
+    ]
     seen, handles = set(), []
     while pending:
         node, card = pending.pop()

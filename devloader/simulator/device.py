@@ -7,10 +7,10 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
-from torch._C import device as TorchDevice  # the real class, also while torch.device is patched
 from torch.overrides import _pop_mode, _push_mode
 from torch.utils._device import DeviceContext
 
+TorchDevice: Any = torch._C.device  # the real class, also while torch.device is patched
 CPU = TorchDevice("cpu")
 _NAME = re.compile(r"([a-zA-Z_]+)(?::(0|[1-9][0-9]*))?")
 

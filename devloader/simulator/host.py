@@ -94,7 +94,8 @@ class Host:
     def after_fork(self) -> None:
         self._forked = True
         self._forked_after_start |= self.started or self.probed
-        self.copies.forget()
+        self.memory.after_fork()
+        self.copies = Copies()  # those in flight are the parent's
 
 
 def running() -> Host:
@@ -108,5 +109,10 @@ def no_cuda() -> AssertionError:
     return AssertionError("Torch not compiled with CUDA enabled")
 
 
+def _after_fork() -> None:
+    if Host.current is not None:
+        Host.current.after_fork()
+
+
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=lambda: Host.current and Host.current.after_fork())
+    os.register_at_fork(after_in_child=_after_fork)

@@ -2,24 +2,24 @@
 
 from __future__ import annotations
 
-import importlib.util
 import multiprocessing.spawn
 import sys
 import threading
 from collections.abc import Callable
-from importlib.machinery import ModuleSpec
-from types import ModuleType
+from importlib.machinery import ModuleSpec, PathFinder
 from typing import Any
 
 import torch
-from torch.overrides import _get_current_function_mode_stack
-from torch.utils._device import DeviceContext
 
-from devloader.simulator import adaptations, autocast, mode, plugins, saving
+from devloader.simulator import adaptations, autocast, compilers, mode, parallel, plugins, saving
 from devloader.simulator.host import Host
 from devloader.simulator.patches import Patches
 
-_DYNAMO = "torch._dynamo"
+_REMEMBERED = (
+    ("torch", "get_device_module"),
+    ("torch._utils", "_get_device_module"),
+    ("torch._weights_only_unpickler", "_get_allowed_globals"),
+)
 
 
 class Installation:
@@ -30,55 +30,55 @@ class Installation:
         self.lasting = False
         self._patches = Patches()
         self._imports = _Imports(self.host, self._patches)
-        self._default_device: Any = None
+        self._default_inside: Any = None
+        self._default_outside: Any = None
         try:
-            for part in (plugins, adaptations, autocast, saving):
-                part.install(self.host, self._patches)
             _follow_threads_and_processes(self._patches, _Call(start_in_child, vendor))
-            if _DYNAMO in sys.modules:
-                adaptations.run_compiled_code_eagerly(self._patches)
+            for part in (plugins, adaptations, autocast, saving, parallel, compilers):
+                part.install(self.host, self._patches)
         finally:
             self._patches.lift()
 
     def apply(self) -> None:
+        _forget_lookups()
         Host.current = self.host
         self._patches.apply()
         sys.meta_path.insert(0, self._imports)
         mode.switch(True)
-        _forget_lookups()
-        self._swap_default_device()
+        self._default_outside = _default_device()
+        if self._default_inside is not None:
+            _set_default_device(self._default_inside)
 
     def lift(self) -> None:
-        self._swap_default_device()
+        # A default device that is one of its cards goes with it.
+        default = _default_device()
+        self._default_inside = default if default is not None and self.host.answers_to(default.type) else None
+        if self._default_inside is not None:
+            _set_default_device(self._default_outside)
         mode.switch(False)
-        if self._imports in sys.meta_path:
-            sys.meta_path.remove(self._imports)
+        sys.meta_path[:] = [finder for finder in sys.meta_path if finder is not self._imports]
         self._patches.lift()
         Host.current = None
         _forget_lookups()
 
-    def _swap_default_device(self) -> None:
-        """A default device that was set inside a simulation belongs to it."""
-        holder = torch._GLOBAL_DEVICE_CONTEXT
-        context = holder if isinstance(holder, DeviceContext) else getattr(holder, "device_context", None)
-        current = getattr(context, "device", None)
-        if self._default_device is not None:
-            torch.set_default_device(self._default_device)
-            self._default_device = None
-        elif current is not None and self.host.answers_to(current.type) and self._imports in sys.meta_path:
-            self._default_device = current
-            torch.set_default_device(None)
+
+def _default_device() -> Any:
+    holder = torch._GLOBAL_DEVICE_CONTEXT  # the context itself in torch 2.0, and later a thread-local
+    return getattr(getattr(holder, "device_context", holder), "device", None)
+
+
+def _set_default_device(device: Any) -> None:
+    torch.set_default_device(device)
+    if device is None and isinstance(torch._GLOBAL_DEVICE_CONTEXT, threading.local):
+        del torch._GLOBAL_DEVICE_CONTEXT.device_context  # get_default_device() in 2.5 trips over the None
 
 
 def _forget_lookups() -> None:
     """torch remembers which module and which classes go with a name."""
-    for module, name in [
-        ("torch", "get_device_module"),
-        ("torch._utils", "_get_device_module"),
-        ("torch._weights_only_unpickler", "_get_allowed_globals"),
-    ]:
-        lookup = vars(sys.modules[module]).get(name) if module in sys.modules else None
-        getattr(lookup, "cache_clear", lambda: None)()
+    for module, name in _REMEMBERED:
+        lookup = getattr(sys.modules.get(module), name, None)
+        if hasattr(lookup, "cache_clear"):
+            lookup.cache_clear()  # type: ignore[union-attr]
 
 
 class _Call:
@@ -110,11 +110,12 @@ class _Imports:
     def __init__(self, host: Host, patches: Patches) -> None:
         self._host = host
         self._patches = patches
+        self._dynamo_loader: Any = None
 
     def find_spec(self, name: str, path: Any = None, target: object = None) -> ModuleSpec | None:
         if name in plugins.ALIASING_MODULES.get(self._host.vendor, ()):
             return ModuleSpec(name, self)  # type: ignore[arg-type]
-        if name == _DYNAMO and (spec := importlib.machinery.PathFinder.find_spec(name, path)):
+        if name == compilers.DYNAMO and (spec := PathFinder.find_spec(name, path)):
             self._dynamo_loader, spec.loader = spec.loader, self  # type: ignore[assignment]
             return spec
         return None
@@ -122,8 +123,8 @@ class _Imports:
     def create_module(self, spec: ModuleSpec) -> None:
         return None
 
-    def exec_module(self, module: ModuleType) -> None:
-        if module.__name__ != _DYNAMO:
+    def exec_module(self, module: Any) -> None:
+        if module.__name__ != compilers.DYNAMO:
             plugins.alias_cuda(self._host, self._patches)
             return
         # Optimizers import dynamo, which fills its tables with whatever torch holds at that moment, for good.
@@ -134,4 +135,4 @@ class _Imports:
                 self._dynamo_loader.exec_module(module)
         finally:
             self._patches.apply()
-        adaptations.run_compiled_code_eagerly(self._patches)
+        compilers.keep_eager(self._patches)

@@ -6,9 +6,11 @@ a tensor's type stays what it would be on hardware.
 
 from __future__ import annotations
 
+import bisect
 import ctypes
 import mmap
 import os
+import threading
 from typing import Any, NamedTuple
 
 import torch
@@ -16,6 +18,7 @@ from torch._C import _functorch
 from torch.multiprocessing.reductions import StorageWeakRef
 
 _MS_ASYNC = 1
+_FIRST_SWEEP = 64  # dead storages are dropped from a table whenever it has doubled, once it has this many
 
 
 class Span(NamedTuple):
@@ -39,11 +42,9 @@ def _plain(tensor: torch.Tensor) -> torch.Tensor:
     """The strided tensor that holds the values of a sparse, nested or torch.func tensor."""
     while _functorch.is_functorch_wrapped_tensor(tensor):
         tensor = _functorch.get_unwrapped(tensor)
-    # Or torch.func would wrap the values again.
-    with torch._C._DisableFuncTorch():
-        if tensor.is_sparse:
-            return tensor._values()
-        return tensor if tensor.layout is torch.strided else tensor.values()
+    if tensor.layout is torch.strided:
+        return tensor
+    return _plain(tensor._values() if tensor.is_sparse else tensor.values())
 
 
 def storage_of(tensor: torch.Tensor) -> Any:
@@ -71,40 +72,54 @@ def span_of(tensor: torch.Tensor) -> Span:
 
 class _Tag(NamedTuple):
     storage: StorageWeakRef  # while it is held, no new storage can get this one's key
-    card: int | None
-    span: Span
+    card: int
+    nbytes: int
 
 
-class _Tags(dict[int, _Tag]):
-    """Tags by storage. Those of dead storages are dropped whenever the table has doubled."""
+class _PinnedBlocks:
+    """The storages from the pinned allocator, by address."""
 
-    _sweep_at = 0
+    def __init__(self) -> None:
+        self._starts: list[int] = []
+        self._storages: dict[int, StorageWeakRef] = {}
+        self._sweep_at = _FIRST_SWEEP
+        self._lock = threading.RLock()  # torch's loader pins on a thread of its own
 
-    def add(self, storage: Any, card: int | None, start: int) -> None:
-        if len(self) > self._sweep_at:
-            self._sweep_at = 2 * len(self.live()) + 64
-        self[storage._cdata] = _Tag(StorageWeakRef(storage), card, Span(start, start + storage.nbytes()))
+    def add(self, storage: Any) -> None:
+        with self._lock:
+            if len(self._starts) > self._sweep_at:
+                self._storages = {start: each for start, each in self._storages.items() if not each.expired()}
+                self._starts = sorted(self._storages)
+                self._sweep_at = 2 * len(self._starts) + _FIRST_SWEEP
+            if storage.data_ptr() not in self._storages:
+                bisect.insort(self._starts, storage.data_ptr())
+            self._storages[storage.data_ptr()] = StorageWeakRef(storage)
 
-    def live(self) -> list[_Tag]:
-        for key, tag in self.copy().items():
-            if tag.storage.expired():
-                self.pop(key, None)
-        return list(self.values())
+    def holds(self, address: int) -> bool:
+        with self._lock:
+            for position in reversed(range(bisect.bisect(self._starts, address))):
+                start = self._starts[position]
+                storage = torch.UntypedStorage._new_with_weak_ptr(self._storages[start].cdata)
+                if storage is not None and storage.data_ptr() == start:  # neither freed nor moved
+                    return bool(address < start + storage.nbytes())
+                del self._storages[self._starts.pop(position)]
+        return False
 
 
 class Memory:
     """A card is its index throughout, and None is anywhere else."""
 
     def __init__(self) -> None:
-        self._on_cards = _Tags()
-        self._pinned = _Tags()
+        self._tags: dict[int, _Tag] = {}
+        self._sweep_at = _FIRST_SWEEP
+        self._pinned = _PinnedBlocks()
         self._registered: dict[int, Span] = {}
 
     def card_of(self, tensor: torch.Tensor) -> int | None:
         return self.card_holding(storage_of(tensor))
 
     def card_holding(self, storage: Any) -> int | None:
-        tag = None if storage is None else self._on_cards.get(storage._cdata)
+        tag = None if storage is None else self._tags.get(storage._cdata)
         return None if tag is None else tag.card
 
     def place(self, tensor: torch.Tensor, card: int | None) -> None:
@@ -114,31 +129,37 @@ class Memory:
         if storage is None or self.card_holding(storage) == card:
             return
         if card is None:
-            del self._on_cards[storage._cdata]
-        else:
-            self._on_cards.add(storage, card, 0)
+            del self._tags[storage._cdata]
+            return
+        if len(self._tags) > self._sweep_at:
+            self._sweep()
+        self._tags[storage._cdata] = _Tag(StorageWeakRef(storage), card, storage.nbytes())
 
     def allocated(self, card: int) -> int:
-        return sum(tag.span.end - tag.span.start for tag in self._on_cards.live() if tag.card == card)
+        self._sweep()
+        return sum(tag.nbytes for tag in self._tags.copy().values() if tag.card == card)
+
+    def _sweep(self) -> None:
+        for key, tag in self._tags.copy().items():
+            if tag.storage.expired():
+                self._tags.pop(key, None)
+        self._sweep_at = 2 * len(self._tags) + _FIRST_SWEEP
 
     def pin(self, tensor: torch.Tensor) -> None:
-        storage = storage_of(tensor)
-        self._pinned.add(storage, None, storage.data_ptr())
+        self._pinned.add(storage_of(tensor))
 
     def is_pinned(self, tensor: torch.Tensor) -> bool:
         """The driver goes by address, so a tensor made over pinned memory by any means is pinned too."""
         storage = storage_of(tensor)
-        if storage is None:
-            return False
-        address = storage.data_ptr()
-        own = self._pinned.get(storage._cdata)
-        if own is not None and own.span.start == address:
-            return address != 0
-        first_byte = Span(address, address + 1)
-        return self.is_registered(first_byte) or any(tag.span.overlaps(first_byte) for tag in self._pinned.live())
+        address = 0 if storage is None else storage.data_ptr()
+        return self._pinned.holds(address) or self.is_registered(Span(address, address + 1))
+
+    def after_fork(self) -> None:
+        """Pinned memory is not pinned in a child, and one of the parent's threads may have held the lock."""
+        self._pinned, self._registered = _PinnedBlocks(), {}
 
     def is_registered(self, span: Span) -> bool:
-        return any(span.overlaps(other) for other in self._registered.values())
+        return any(span.overlaps(other) for other in self._registered.copy().values())
 
     def register(self, span: Span) -> None:
         self._registered[span.start] = span

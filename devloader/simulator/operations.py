@@ -18,10 +18,11 @@ __tracebackhide__ = True  # pytest then points at the user's line
 
 # These bring a value, or the size of their result, to the host, which therefore waits for the stream.
 _WAITING = frozenset({
-    "__bool__", "__complex__", "__contains__", "__float__", "__index__", "__int__", "allclose", "argwhere", "bincount",
-    "equal", "is_nonzero", "item", "masked_select", "nonzero", "tolist", "unique", "unique_consecutive",
+    "__bool__", "__complex__", "__contains__", "__float__", "__format__", "__index__", "__int__", "__repr__",
+    "allclose", "argwhere", "bincount", "equal", "is_nonzero", "item", "masked_select", "nonzero", "tolist", "unique",
+    "unique_consecutive",
 })  # fmt: skip
-_READING = _WAITING | {"__array__", "__format__", "__repr__", "numpy"}
+_READING = _WAITING | {"__array__", "numpy"}
 _IN_PLACE_OPERATORS = frozenset({"__iand__", "__ilshift__", "__ior__", "__irshift__", "__ixor__", "__setitem__"})
 _NO_CPU_KERNEL = ("from the 'CPU' backend", "not implemented for 'Half'", "not implemented for 'BFloat16'")
 
@@ -133,10 +134,9 @@ def _check_races(call: Call, card: int | None, computed: bool) -> None:
 
 
 def _check_generator(call: Call, card: int | None) -> None:
-    generator, expected = call.kwargs["generator"], call.host.device(card).type
-    if (
-        generator is not None
-        and generator.device.type != expected
-        and call.host.vendor in (expected, generator.device.type)
-    ):
-        raise RuntimeError(f"Expected a '{expected}' device type for generator but found '{generator.device.type}'")
+    generator = call.kwargs["generator"]
+    if generator is None:
+        return
+    expected, found = call.host.device(card).type, generator.device.type
+    if expected != found and call.host.vendor in (expected, found):
+        raise RuntimeError(f"Expected a '{expected}' device type for generator but found '{found}'")

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import inspect
+import operator
 from collections.abc import Callable, MutableMapping
 from dataclasses import dataclass
 from typing import Any
@@ -20,19 +22,28 @@ class _Patch:
     def swap(self) -> None:
         namespace = self.owner if self.is_item else vars(self.owner)
         value, self.other = self.other, namespace.get(self.name, ABSENT)
-        if self.is_item:
-            namespace.pop(self.name, None) if value is ABSENT else namespace.update({self.name: value})
-        elif value is not ABSENT:
-            setattr(self.owner, self.name, value)
+        if value is not ABSENT:
+            (operator.setitem if self.is_item else setattr)(self.owner, self.name, value)
         elif self.other is not ABSENT:
-            delattr(self.owner, self.name)
+            (operator.delitem if self.is_item else delattr)(self.owner, self.name)
+
+
+class _Held:
+    """A registration that lasts as long as the object that `make` returns."""
+
+    def __init__(self, make: Callable[[], object]) -> None:
+        self._make = make
+        self._made: object = None
+
+    def swap(self) -> None:
+        self._made = self._make() if self._made is None else None
 
 
 class Patches:
     """Each patch takes effect as it is made."""
 
     def __init__(self) -> None:
-        self._patches: list[_Patch] = []
+        self._patches: list[_Patch | _Held] = []
         self._applied = True
 
     def set(self, owner: object, name: str, value: object) -> None:
@@ -58,7 +69,17 @@ class Patches:
             # Somebody may have imported it by name, and kept it.
             return wrapper(original, *args, **kwargs) if self._applied else original(*args, **kwargs)
 
-        self.set(owner, name, call)
+        # A builtin, such as a static method in C++, does not bind to instances as our function would.
+        static = isinstance(owner, type) and (inspect.isbuiltin(original) or name == "__new__")
+        self.set(owner, name, staticmethod(call) if static else call)
+
+    def hold(self, make: Callable[[], object]) -> None:
+        self._add(_Held(make))
+
+    def replaced_in(self, owner: object) -> list[tuple[object, object]]:
+        """Each original attribute of `owner`, with its replacement."""
+        patches = [patch for patch in self._patches if isinstance(patch, _Patch) and patch.owner is owner]
+        return [(patch.other, getattr(owner, patch.name)) for patch in patches]
 
     def lift(self) -> None:
         if self._applied:
@@ -72,7 +93,7 @@ class Patches:
             for patch in self._patches:
                 patch.swap()
 
-    def _add(self, patch: _Patch) -> None:
+    def _add(self, patch: _Patch | _Held) -> None:
         patch.swap()
         self._patches.append(patch)
 

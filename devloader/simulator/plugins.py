@@ -10,8 +10,9 @@ from typing import Any
 
 import torch
 
+from devloader.settings import SIMULATED_VENDORS
 from devloader.simulator import runtime, transfers
-from devloader.simulator.device import refusing
+from devloader.simulator.device import refusing, unsupported
 from devloader.simulator.host import Host, no_cuda
 from devloader.simulator.patches import ABSENT, Patches
 
@@ -23,6 +24,7 @@ ALIASING_MODULES = {
     "mlu": ("torch_mlu.utils.gpu_migration", "torch_mlu.utils.model_transfer"),
 }
 _LEGACY_TYPES = ("Byte", "Char", "Short", "Int", "Long", "Half", "BFloat16", "Float", "Double", "Bool")
+_SUBMODULES = ("memory", "random", "streams")  # each offers some of the device module's functions again
 _CUDA_VERSION = "12.4"
 
 
@@ -33,6 +35,7 @@ def install(host: Host, patches: Patches) -> None:
         _stand_in_for_cuda(host, patches)
     else:
         _install_plugin(host, patches)
+    patches.wrap(torch, "set_default_tensor_type", _set_default_tensor_type)
     if hasattr(torch, "accelerator"):
         for name, function in runtime.ACCELERATOR.items():
             patches.replace(torch.accelerator, name, function)
@@ -62,7 +65,8 @@ def _hide_real_cards(host: Host, patches: Patches) -> None:
 
 def _stand_in_for_cuda(host: Host, patches: Patches) -> None:
     for name, value in _device_module(host.vendor).items():
-        patches.replace(torch.cuda, name, value)
+        for module in (torch.cuda, *(getattr(torch.cuda, part) for part in _SUBMODULES)):
+            patches.replace(module, name, value)
     # Whatever is left would reach for the driver, and all of that comes through here first.
     patches.set(torch.cuda, "_lazy_init", refusing("this part of torch.cuda"))
     patches.set(torch.backends.cudnn, "is_acceptable", lambda tensor: False)
@@ -86,6 +90,12 @@ def _legacy_type(vendor: str, name: str) -> type:
     return LegacyType(name, (), {"__module__": f"torch.{vendor}", "dtype": on_cpu.dtype, "is_cuda": vendor == "cuda"})
 
 
+def _set_default_tensor_type(original: Callable[[object], None], t: object) -> None:
+    if any(f"torch.{vendor}" in str(t) for vendor in SIMULATED_VENDORS):
+        raise unsupported("a device type as the default tensor type", "Call torch.set_default_device instead")
+    original(t)
+
+
 def _install_plugin(host: Host, patches: Patches) -> None:
     vendor, plugin = host.vendor, f"torch_{host.vendor}"
     for name in [name for name in sys.modules if name.partition(".")[0] == plugin]:
@@ -101,14 +111,15 @@ def _install_plugin(host: Host, patches: Patches) -> None:
 
     add(plugin, {"__version__": str(torch.__version__).partition("+")[0]})
     device_module = add(f"{plugin}.{vendor}", _device_module(vendor))
-    amp = add(f"{plugin}.{vendor}.amp", _amp(vendor))
+    parts = {"amp": _amp(vendor), **dict.fromkeys(_SUBMODULES, _device_module(vendor))}
+    for part, contents in parts.items():
+        patches.set_item(sys.modules, f"torch.{vendor}.{part}", add(f"{plugin}.{vendor}.{part}", contents))
     for name in ALIASING_MODULES[vendor]:
         patches.set_item(sys.modules, name, ABSENT)  # so that it goes with the rest
     add(ALIASING_MODULES[vendor][0].rpartition(".")[0], {})
 
     patches.set(torch, vendor, device_module)
     patches.set_item(sys.modules, f"torch.{vendor}", device_module)
-    patches.set_item(sys.modules, f"torch.{vendor}.amp", amp)
     # The name under which torch's own Python code looks for a plugin.
     patches.set(torch._C, "_get_privateuse1_backend_name", lambda: vendor)
 
@@ -121,7 +132,9 @@ def _install_plugin(host: Host, patches: Patches) -> None:
 
 
 def _module(name: str, contents: dict[str, Any]) -> ModuleType:
-    def missing(attribute: str) -> None:
+    def missing(attribute: str) -> Any:
+        if attribute.startswith("npu_"):  # fused operators, which libraries import whether or not they use them
+            return refusing(f"{name}.{attribute}")
         raise AttributeError(f"devloader cannot simulate {name}.{attribute}. Run this on a real card.")
 
     module = ModuleType(name)

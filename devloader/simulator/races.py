@@ -126,10 +126,6 @@ class Copies:
     def finish(self) -> None:
         self._end(lambda copy: True)
 
-    def forget(self) -> None:
-        """In a forked child: the copies are the parent's, and one of its threads may have held the lock."""
-        self.in_flight, self._lock = [], threading.RLock()
-
     def _held(self) -> int:
         return sum(copy.source.end - copy.source.start for copy in self.in_flight)
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from devloader.simulator import transfers
-from devloader.simulator.device import unsupported
+from devloader.simulator.device import CPU, TorchDevice, unsupported
 from devloader.simulator.operations import Call, common_card, operate, run_on, tensors_in
 from devloader.simulator.streams import current_stream
 
@@ -20,7 +20,7 @@ Rule = Callable[[Call], Any]
 
 def ordinary(call: Call) -> Any:
     if call.kwargs and ("device" in call.kwargs or "pin_memory" in call.kwargs):
-        return transfers.with_device(call)
+        return transfers.like_first(call)
     return operate(call)
 
 
@@ -49,22 +49,6 @@ def _numpy(call: Call, card: int) -> Any:
 
 def _exported(call: Call, card: int) -> Any:
     raise unsupported("handing a device tensor to another library", "Move it to the CPU first")
-
-
-def _text(call: Call, card: int) -> Any:
-    """torch prints a tensor in Python, and adds the device itself when it is shown one."""
-    from devloader.simulator.mode import MODE
-
-    tensor = call.args[0]
-    stream = current_stream(card)
-    call.host.copies.check(stream.clock, [tensor])
-    stream.synchronize()
-    if call.name == "__format__" and tensor.dim() == 0:
-        return call.run()
-    with MODE:
-        if call.name == "__format__":
-            return object.__format__(*call.args)
-        return torch._tensor_str._str(tensor, **call.kwargs)
 
 
 def _gradient(call: Call) -> Any:
@@ -104,11 +88,6 @@ def _index(call: Call) -> Any:
     return result
 
 
-def _first_decides(call: Call) -> Any:
-    """Its other tensors only give sizes, or are allowed to be anywhere."""
-    return transfers.with_device(call)
-
-
 def _recurrent(call: Call) -> Any:
     """The batch sizes of a packed sequence stay on the CPU."""
     return operate(call, [tensor for tensor in call.tensors() if tensor.is_floating_point()])
@@ -118,9 +97,10 @@ def _pack(call: Call) -> Any:
     host, lengths = call.host, call.args[1]
     if (card := host.memory.card_of(lengths)) is not None:
         raise RuntimeError(
-            f"'lengths' argument should be a 1D CPU int64 tensor, but got {lengths.dim()}D {host.device(card)} Long tensor"
+            "'lengths' argument should be a 1D CPU int64 tensor, "
+            f"but got {lengths.dim()}D {host.device(card)} Long tensor"
         )
-    data, sizes = _first_decides(call)
+    data, sizes = transfers.like_first(call)
     host.memory.place(sizes, None)
     return data, sizes
 
@@ -131,7 +111,7 @@ def _each(call: Call) -> Any:
     if call.name == "_foreach_copy_":
         return call.run()
     cards = [common_card(call, list(row)) for row in zip(*lists)]
-    result = run_on(call, next((card for card in cards if card is not None), None))
+    result = run_on(call, _first_card(cards))
     if len(set(cards)) > 1 and not call.name.endswith("_"):
         for tensor, card in zip(result, cards):
             call.host.memory.place(tensor, card)
@@ -139,9 +119,26 @@ def _each(call: Call) -> Any:
 
 
 def scripted(call: Call) -> Any:
-    """TorchScript, whose operations no mode sees. It runs where its first device tensor is."""
-    cards = map(call.host.memory.card_of, call.tensors())
-    return run_on(call, next((card for card in cards if card is not None), None))
+    """TorchScript, whose operations no mode sees. It runs on the first card that its arguments are on, or name."""
+    host = call.host
+    cards = [host.memory.card_of(tensor) for tensor in call.tensors()]
+
+    def on_cpu(value: object) -> object:
+        cards.append(host.card(value) if isinstance(value, TorchDevice) else None)
+        return value if cards[-1] is None else CPU
+
+    call.args = tuple(map(on_cpu, call.args))
+    call.kwargs = {name: on_cpu(value) for name, value in call.kwargs.items()}
+    return run_on(call, _first_card(cards))
+
+
+def _operator(call: Call) -> Any:
+    """`torch.ops`. In a backward pass a dispatch mode calls these on the engine's temporaries, which are on no card."""
+    return scripted(call) if torch._C._current_graph_task_id() >= 0 else ordinary(call)
+
+
+def _first_card(cards: list[int | None]) -> int | None:
+    return next((card for card in cards if card is not None), None)
 
 
 def _table(rules: dict[str, Rule]) -> dict[str, Rule]:
@@ -162,7 +159,6 @@ _RULES = _table({
     "get_device": _attribute(lambda call, card: card),
     "numpy __array__": _attribute(_numpy),
     "__dlpack__ __dlpack_device__": _attribute(_exported),
-    "__repr__ __format__": _attribute(_text),
     ".grad ._grad": _gradient,
     "register_hook": _register_hook,
 
@@ -175,7 +171,7 @@ _RULES = _table({
     "type_as": transfers.type_as,
     "copy_": transfers.copy_,
     "pin_memory": transfers.pin_memory,
-    "is_pinned": lambda call: not call.host.in_bad_fork() and call.host.memory.is_pinned(call.args[0]),
+    "is_pinned": lambda call: call.host.memory.is_pinned(call.args[0]),
     "tensor as_tensor asarray": transfers.from_data,
     "arange empty empty_strided eye full linspace logspace ones rand randint randn randperm scalar_tensor "
     "zeros": transfers.factory,
@@ -183,8 +179,9 @@ _RULES = _table({
     "sparse_bsc_tensor": transfers.sparse_factory,
 
     "__getitem__ __setitem__ index_put index_put_": _index,
+    # Their other tensors only give sizes, or may be anywhere.
     "view_as reshape_as expand_as resize_as_ view reshape expand repeat narrow split chunk topk tensor_split "
-    "new new_empty new_zeros new_ones new_full new_tensor ctc_loss module_load __deepcopy__": _first_decides,
+    "new new_empty new_zeros new_ones new_full new_tensor ctc_loss module_load __deepcopy__": transfers.like_first,
     "lstm gru rnn_tanh rnn_relu": _recurrent,
     "_pack_padded_sequence _pad_packed_sequence": _pack,
 })  # fmt: skip
@@ -196,7 +193,7 @@ def rule_for(func: Any) -> tuple[str, Rule]:
         name = f".{getattr(func.__self__, '__name__', '')}{'=' * (name == '__set__')}"
     elif isinstance(func, (torch._ops.OpOverload, torch._ops.OpOverloadPacket)):
         # torch.ops has the same names with other signatures.
-        return name.partition(".")[0], ordinary
+        return name.partition(".")[0], _operator
     if name.startswith(("_foreach_", "_fused_adam", "_fused_sgd", "_fused_adagrad")):
         return name, _each
     return name, _RULES.get(name, ordinary)

@@ -36,9 +36,7 @@ def current_device() -> int:
 
 
 def set_device(device: object) -> None:
-    with_card = _Selected(device).card
-    if with_card is not None:
-        running().thread.card = with_card
+    _Selected(device).__enter__()
 
 
 class _Selected:
@@ -143,6 +141,12 @@ def cudart() -> _Cudart:
     return _Cudart()
 
 
+class _Graph:
+    """A class, because libraries name it in annotations."""
+
+    __init__ = refusing("graph capture")
+
+
 def _nothing(*args: object, **kwargs: object) -> None:
     """Stands for housekeeping that a simulated card has no need of."""
 
@@ -187,17 +191,18 @@ _DEVICE_MODULE: dict[str, Callable[..., Any]] = {
     "set_per_process_memory_fraction": _nothing,
     "reset_max_memory_allocated": reset_peak_memory_stats,
     "mem_get_info": mem_get_info,
+    "memory_summary": lambda device=None, abbreviated=False: f"{memory_allocated(device)} bytes on a simulated card",
     "manual_seed": manual_seed,
     "manual_seed_all": manual_seed,
-    "seed": lambda: _nothing(torch.default_generator.seed()),
-    "seed_all": lambda: _nothing(torch.default_generator.seed()),
+    "seed": torch.default_generator.seed,
+    "seed_all": torch.default_generator.seed,
     "initial_seed": torch.initial_seed,
     "get_rng_state": lambda device=None: torch.get_rng_state(),
     "get_rng_state_all": lambda: [torch.get_rng_state() for _ in range(CARDS)],
     "set_rng_state": set_rng_state,
     "set_rng_state_all": set_rng_state_all,
-    "graph": refusing("graph capture"),
-    "make_graphed_callables": refusing("graph capture"),
+    "graph": _Graph,
+    "make_graphed_callables": _Graph,
 }
 
 ACCELERATOR: dict[str, Callable[..., Any]] = {
@@ -211,7 +216,7 @@ ACCELERATOR: dict[str, Callable[..., Any]] = {
     "get_memory_info": mem_get_info,
     "empty_host_cache": _nothing,
     "get_device_capability": refusing("torch.accelerator.get_device_capability"),
-    "Graph": refusing("graph capture"),
+    "Graph": _Graph,
 }
 
 
@@ -227,7 +232,7 @@ def device_module(vendor: str, home: str) -> dict[str, Any]:
         return call
 
     contents = {name: each if isinstance(each, type) else moved(each) for name, each in _DEVICE_MODULE.items()}
-    contents[f"{vendor.upper()}Graph"] = refusing("graph capture")
+    contents[f"{vendor.upper()}Graph"] = _Graph
     if vendor == "cuda":
         contents["cudart"] = cudart
     return contents

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
@@ -13,6 +14,7 @@ from devloader.simulator import mode
 from devloader.simulator.device import parse
 from devloader.simulator.host import CARDS, Host, running
 from devloader.simulator.patches import Patches
+from devloader.simulator.transfers import named_card
 
 
 def install(host: Host, patches: Patches) -> None:
@@ -26,12 +28,21 @@ def install(host: Host, patches: Patches) -> None:
             return original(storage, location)
         if (index or 0) >= CARDS:
             raise RuntimeError(
-                f"Attempting to deserialize object on {host.title} device {index} but torch.{host.vendor}.device_count() "
-                f"is {CARDS}. Please use torch.load with map_location to map your storages to an existing device."
+                f"Attempting to deserialize object on {host.title} device {index} but "
+                f"torch.{host.vendor}.device_count() is {CARDS}. "
+                "Please use torch.load with map_location to map your storages to an existing device."
             )
         host.memory.place_storage(_untyped(storage), host.card(location))
         return storage
 
+    # For map_location=lambda storage, _: storage.cuda().
+    def to_card(storage: Any, device_type: str, device: object = None, non_blocking: bool = False) -> Any:
+        copy = storage.clone()
+        host.memory.place_storage(copy, host.card(named_card(host, device_type, device)))
+        return copy
+
+    for name in {"cuda", host.vendor}:
+        patches.set(torch.UntypedStorage, name, functools.partialmethod(to_card, name))
     patches.wrap(torch.serialization, "location_tag", location_tag)
     patches.wrap(torch.serialization, "default_restore_location", restore)
     for kind in (torch.Tensor, torch.nn.Parameter):

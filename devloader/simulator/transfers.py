@@ -57,12 +57,14 @@ def legacy_type(call: Call) -> Any:
     card = host.memory.card_of(tensor)
     if wanted is None:
         return call.run() if card is None else call.run().replace("torch.", f"torch.{host.vendor}.", 1)
-    if isinstance(wanted, torch.dtype) or wanted is torch.Tensor and card is None:
+    if isinstance(wanted, torch.dtype):
         return operate(call)
-    *_, owner, kind = (wanted if isinstance(wanted, str) else f"{wanted.__module__}.{wanted.__name__}").split(".")
+    name = wanted if isinstance(wanted, str) else f"{wanted.__module__}.{wanted.__name__}"
+    owner, _, kind = name.removeprefix("torch.").partition(".")
     if owner not in ("cuda", host.vendor):
-        return move(host, tensor, CPU).type(wanted)
-    return move(host, tensor, owner if card is None else host.device(card), dtype=getattr(torch, kind).dtype)
+        return call.run() if card is None else move(host, tensor, CPU).type(wanted)
+    stays = card is not None and host.answers_to(owner)
+    return move(host, tensor, None if stays else owner, dtype=getattr(torch, kind).dtype)
 
 
 def device_of(host: Host, tensor: torch.Tensor) -> Any:
@@ -127,7 +129,7 @@ def _is_dense(tensor: torch.Tensor) -> bool:
 
 def factory(call: Call) -> Any:
     """`zeros` and its like, which make CPU tensors unless told otherwise, whatever holds their sizes."""
-    return create(call, call.host.memory.card_of(out) if (out := call.kwargs.get("out")) is not None else None)
+    return create(call, common_card(call, call.written()))
 
 
 def from_data(call: Call) -> Any:
@@ -164,8 +166,8 @@ def create(call: Call, default: int | None) -> Any:
     return result
 
 
-def with_device(call: Call) -> Any:
-    """Any other call with `device` or `pin_memory`, such as `zeros_like`."""
+def like_first(call: Call) -> Any:
+    """A call whose result is with its first tensor unless it is given a `device`, such as `zeros_like`."""
     return create(call, common_card(call, call.tensors()[:1]))
 
 

@@ -1,0 +1,172 @@
+"""The pytest device matrix: `@pytest.mark.devices` runs a test once per device.
+
+Every project that installs devloader loads this module, so torch is imported only once a test asks for a device.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from typing import Any
+
+import pytest
+
+from devloader import settings
+from devloader.errors import SettingError
+from devloader.settings import SIMULATED_VENDORS
+
+_SIM = "-sim"
+_IDS = ("cpu", *(vendor + suffix for vendor in SIMULATED_VENDORS for suffix in ("", _SIM)))
+_ID_IN_TEST_NAME = re.compile(rf"[\[-]({'|'.join(_IDS)})[\]-]")
+
+
+class _Matrix:
+    """The devices of one run."""
+
+    def __init__(self, chosen: list[str]) -> None:
+        self.chosen = chosen
+        self.announced = False
+
+    @cached_property
+    def ids(self) -> list[str]:
+        return self.chosen or ["cpu", *(vendor + _SIM * bool(_why_absent(vendor)) for vendor in SIMULATED_VENDORS)]
+
+    def narrowed(self, names: list[str]) -> list[str]:
+        """A vendor's name stands for both its real and its simulated device."""
+        ids = [each for each in self.ids if not names or each in names or each.removesuffix(_SIM) in names]
+        # By default a real card displaces its simulator, but a test may need the simulator itself.
+        return ids if self.chosen else ids + [name for name in names if name.endswith(_SIM) and name not in ids]
+
+    def header(self) -> str:
+        self.announced = True
+        real = [each for each in self.ids if not each.endswith(_SIM)]
+        simulated = [each for each in self.ids if each.endswith(_SIM)]
+        return f"devloader devices: real: {', '.join(real) or 'none'}; simulated: {', '.join(simulated) or 'none'}"
+
+
+_MATRIX = pytest.StashKey[_Matrix]()
+
+
+def _why_absent(vendor: str) -> str | None:
+    from devloader import simulator
+    from devloader.vendors.registry import backend_for
+
+    if simulator.active():
+        return f"the whole process is simulating {simulator.active()}"
+    status = backend_for(vendor).probe()
+    return None if status.usable else status.reason
+
+
+def _parse(words: Sequence[object], source: str) -> list[str]:
+    names = [name for word in words for name in str(word).lower().replace(",", " ").split()]
+    for name in names:
+        if name not in _IDS:
+            raise pytest.UsageError(f"{source}: {name!r} is not a device. Choose from {', '.join(_IDS)}.")
+    return list(dict.fromkeys(names))
+
+
+def _device(device_id: str) -> Any:
+    import torch
+
+    from devloader.simulator.device import make_device
+
+    if device_id.endswith(_SIM):
+        return make_device(device_id.removesuffix(_SIM), 0)
+    return torch.device("cpu") if device_id == "cpu" else torch.device(device_id, 0)
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    text = f"the devices for tests marked `devices`, from {', '.join(_IDS)}; a real one must be present"
+    parser.getgroup("devloader").addoption("--devices", metavar="IDS", help=text)
+    parser.addini("devices", text, type="args")
+
+
+def pytest_load_initial_conftests() -> None:
+    # Before any conftest.py, which may import the vendor's plugin.
+    try:
+        vendor = settings.simulated_vendor()
+    except SettingError as error:
+        raise pytest.UsageError(str(error)) from None
+    if vendor:
+        from devloader import simulator
+
+        simulator.start(vendor)
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line("markers", "devices(*ids): run once per device, or per device named, passed as `device`")
+    config.addinivalue_line("markers", "simulated_device(vendor): set by devloader on each run on a simulated device")
+    option = config.getoption("--devices")
+    chosen = _parse([option], "--devices") if option else _parse(config.getini("devices"), "the `devices` setting")
+    if option is not None and not (chosen and option.strip(", ")):
+        # An unset variable in a hardware job's command must not select the simulators.
+        raise pytest.UsageError(f"--devices names no device. Choose from {', '.join(_IDS)}.")
+    for name in chosen:
+        if name in SIMULATED_VENDORS and (reason := _why_absent(name)):
+            raise pytest.UsageError(
+                f"The device {name!r} was asked for, but is not there: {reason}. "
+                f"Run `devloader doctor`, or ask for {name}{_SIM} to simulate it."
+            )
+    config.stash[_MATRIX] = _Matrix(chosen)
+
+
+def pytest_report_header(config: pytest.Config) -> str | None:
+    matrix = config.stash[_MATRIX]
+    return matrix.header() if matrix.chosen else None
+
+
+def pytest_report_collectionfinish(config: pytest.Config, items: Sequence[pytest.Item]) -> str | None:
+    # The default devices take torch to find, so they are shown only to a run that uses them.
+    matrix = config.stash[_MATRIX]
+    return (
+        matrix.header() if not matrix.announced and any(each.get_closest_marker("devices") for each in items) else None
+    )
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_node_collection_finished(node: Any, ids: Sequence[str]) -> None:
+    # xdist's controller collects nothing, and has only the tests' names to go by.
+    matrix, terminal = node.config.stash[_MATRIX], node.config.pluginmanager.get_plugin("terminalreporter")
+    if terminal and not matrix.announced and any(map(_ID_IN_TEST_NAME.search, ids)):
+        terminal.write_line(matrix.header())
+
+
+def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
+    marker = metafunc.definition.get_closest_marker("devices")
+    if marker is None:
+        return
+    try:
+        if marker.kwargs:
+            raise pytest.UsageError('@pytest.mark.devices takes names alone, as in devices("npu", "mlu").')
+        names = _parse(marker.args, "@pytest.mark.devices")
+    except pytest.UsageError as error:
+        raise pytest.fail.Exception(f"{metafunc.definition.nodeid}: {error}", pytrace=False) from None
+
+    def simulation(device_id: str) -> list[pytest.MarkDecorator]:
+        return [pytest.mark.simulated_device(device_id.removesuffix(_SIM))] if device_id.endswith(_SIM) else []
+
+    runs = [
+        pytest.param(_device(each), id=each, marks=simulation(each))
+        for each in metafunc.config.stash[_MATRIX].narrowed(names)
+    ]
+    skip = pytest.mark.skip(reason=f"needs {' or '.join(names)}, which this run's devices leave out")
+    if "device" not in metafunc.fixturenames:
+        metafunc.fixturenames.append("device")
+    # Not a fixture of ours: a parameter hides a project's own `device` in marked tests alone.
+    metafunc.parametrize("device", runs or [pytest.param(None, id="no-device", marks=skip)])
+
+
+@pytest.fixture(autouse=True)
+def _devloader_simulation(request: pytest.FixtureRequest) -> Iterator[None]:
+    """A plugin's autouse fixture comes before the project's, so all of a test's own fixtures are inside it."""
+    marker = request.node.get_closest_marker("simulated_device")
+    if marker is not None:
+        from devloader.simulator import simulate
+
+        with simulate(*marker.args):
+            yield
+        return
+    if request.node.get_closest_marker("devices") and not hasattr(request.node, "callspec"):
+        pytest.fail("@pytest.mark.devices needs a test that pytest can parametrize, which a TestCase's is not.", False)
+    yield

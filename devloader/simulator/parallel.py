@@ -1,0 +1,48 @@
+"""Training on several cards."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_map_only
+
+from devloader.simulator.device import refusing
+from devloader.simulator.host import Host
+from devloader.simulator.patches import Patches
+
+__tracebackhide__ = True
+
+_COLLECTIVES = {"cuda": "nccl", "npu": "hccl", "mlu": "cncl"}
+_BETWEEN_CARDS = ("_scatter", "_scatter_out", "_gather", "_gather_out", "_broadcast", "_broadcast_coalesced")
+
+
+def install(host: Host, patches: Patches) -> None:
+    def as_gloo(backend: object) -> object:
+        libraries = [library for vendor, library in _COLLECTIVES.items() if host.answers_to(vendor)]
+        return "gloo" if any(library in str(backend).lower() for library in libraries) else backend
+
+    def init_process_group(original: Callable[..., None], backend: object = None, *args: Any, **kwargs: Any) -> None:
+        kwargs.pop("device_id", None)
+        original(as_gloo(backend or "gloo"), *args, **kwargs)
+
+    def new_group(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if "backend" in kwargs:
+            kwargs["backend"] = as_gloo(kwargs["backend"])
+        return original(*args, **kwargs)
+
+    patches.wrap(torch.distributed, "init_process_group", init_process_group)
+    patches.wrap(torch.distributed, "new_group", new_group)
+
+    # Scripts reach for DataParallel on seeing two cards. The whole batch goes to the first, as if it had only that one.
+    def forward(original: Callable[..., Any], self: Any, *inputs: Any, **kwargs: Any) -> Any:
+        if not self.device_ids:
+            return original(self, *inputs, **kwargs)
+        inputs, kwargs = tree_map_only(torch.Tensor, lambda tensor: tensor.to(self.src_device_obj), (inputs, kwargs))
+        return self.module(*inputs, **kwargs)
+
+    patches.wrap(torch.nn.DataParallel, "forward", forward)
+    for name in _BETWEEN_CARDS:
+        patches.set(torch._C, name, refusing("scattering to, or gathering from, several cards"))
+    patches.set(torch.nn.parallel._functions, "_streams", None)  # it would keep simulated streams for good
