@@ -32,7 +32,9 @@ def usable_context(given: BaseContext | None) -> BaseContext | None:
         return None
     context = (given or multiprocessing).get_context()
     # Another class may start anything, such as MONAI's threads that pose as processes.
-    if type(context) is not type(multiprocessing.get_context(context.get_start_method())):
+    if type(context) not in [
+        type(multiprocessing.get_context(name)) for name in multiprocessing.get_all_start_methods()
+    ]:
         return None
     if obstacle := _obstacle():
         warnings.warn(
