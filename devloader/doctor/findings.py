@@ -20,7 +20,6 @@ from devloader.vendors.cuda import driver_too_old
 from devloader.vendors.registry import BACKENDS, CUDA
 
 _INSTALL_TORCH = "https://pytorch.org/get-started/locally/"
-_REINSTALL = "Reinstall it: `python -m pip install --force-reinstall torch`."
 _IF_SLOW = "If this host is only slow, run `devloader doctor --timeout 120`. Otherwise: "
 
 
@@ -88,10 +87,7 @@ def _mismatched_plugins(facts: Facts) -> Iterator[Finding]:
 def _failures(exam: Examination) -> Iterator[Finding]:
     facts = exam.facts
     if facts.torch_error:
-        fix = _REINSTALL if facts.torch_file else f"Install torch: {_INSTALL_TORCH}"
-        if any(_shadowed_torch(facts)):
-            fix = "See version-shadowed: the wrong torch is being imported."
-        yield Finding("torch-broken", f"`import torch` raised {facts.torch_error}", fix)
+        yield _broken_torch(facts, f"raised {facts.torch_error}")
     for module, plugin in facts.plugins.items():
         if plugin["error"]:
             yield _broken_plugin(module, plugin, plugin["error"])
@@ -114,8 +110,16 @@ def _unfinished(exam: Examination) -> Iterator[Finding]:
     elif stage == "check":
         finding = _failed_check(f"{exam.ending}.")
     else:
-        finding = Finding("torch-broken", f"`import torch` {exam.ending}.", _REINSTALL)
+        finding = _broken_torch(exam.facts, f"{exam.ending}.")
     yield Finding(finding.code, finding.message, _IF_SLOW + finding.fix) if exam.timed_out else finding
+
+
+def _broken_torch(facts: Facts, how: str) -> Finding:
+    if any(_shadowed_torch(facts)):
+        fix = "See version-shadowed: the wrong torch is being imported."
+    else:
+        fix = f"{'Uninstall torch and install it again' if facts.torch_file else 'Install torch'}: {_INSTALL_TORCH}"
+    return Finding("torch-broken", f"`import torch` {how}", fix)
 
 
 def _broken_plugin(module: str, plugin: Plugin, error: str) -> Finding:

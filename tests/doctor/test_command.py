@@ -41,7 +41,15 @@ def test_torch_broken(clinic, monkeypatch, source, evidence):
     monkeypatch.setenv("DEVLOADER_VENDOR", "ascend")
     found = clinic.findings()
     assert re.search(evidence, found["torch-broken"])
+    assert "See version-shadowed" in found["torch-broken"]
     assert "'ascend'" in found["bad-setting"]
+
+
+def test_an_installed_torch_that_is_broken_is_not_called_shadowed(clinic):
+    clinic.write("sitecustomize.py", "import sys; sys.modules['torch._C'] = None")
+    found = clinic.findings()
+    assert list(found) == ["torch-broken"]
+    assert "install it again" in found["torch-broken"]
 
 
 def test_a_torch_that_hangs_is_found_and_nothing_is_left_running(clinic):

@@ -141,7 +141,7 @@ def test_version_shadowed_by_a_file_in_the_current_folder(clinic, monkeypatch):
     found = clinic.findings()
     assert list(found) == ["version-shadowed", "torch-broken"]
     assert "project/torch.py" in found["version-shadowed"]
-    assert "force-reinstall" not in found["torch-broken"]
+    assert "See version-shadowed" in found["torch-broken"]
 
 
 def test_check_failed(clinic):
