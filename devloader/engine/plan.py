@@ -12,6 +12,7 @@ from devloader.engine.delivery.base import Delivery
 from devloader.engine.delivery.device import BlockingDeviceDelivery, DeviceDelivery
 from devloader.engine.delivery.pinned import PinnedDelivery
 from devloader.monitor import Recorder, Setup
+from devloader.vendors import PinDecision
 
 
 class LoaderState:
@@ -42,23 +43,23 @@ class Plan:
         self.own_engine = settings.uses_own_engine()
         self.stall_seconds = settings.stall_seconds()
         self.target = None if device is None else vendors.device_target(device)
-        self._pinner = None
-        self._pin_reason = "pin_memory is False"
         if self.target is not None:
-            self._pin_reason = "batches go to the device"
+            self._pinning = PinDecision(None, "batches go to the device")
         elif loader.pin_memory:
-            self._pinner, self._pin_reason = vendors.pin_decision(loader.pin_memory_device)
+            self._pinning = vendors.pin_decision(loader.pin_memory_device)
+        else:
+            self._pinning = PinDecision(None, "pin_memory is False")
 
     def start(self, recorder: Recorder, engine: str, pids: tuple[int, ...], start_method: str | None) -> Delivery:
         """Begin the epoch, on the card that is current now."""
+        pinner, pin_reason = self._pinning.confirmed()
         delivery, device = Delivery(), None
         if self.target is not None:
             card = self.target.backend.card(self.target.index)
             delivery = DeviceDelivery(card) if card.runtime and card.can_pin else BlockingDeviceDelivery(card)
             device = str(card.device)
-        elif self._pinner is not None:
-            delivery = PinnedDelivery(self._pinner.card())
-        pinned = self._pinner is not None
-        setup = Setup(engine, len(pids), pids, start_method, pinned, self._pin_reason, device)
+        elif pinner is not None:
+            delivery = PinnedDelivery(pinner.card())
+        setup = Setup(engine, len(pids), pids, start_method, pinner is not None, pin_reason, device)
         recorder.epoch_started(self.began, perf_counter(), setup)
         return delivery

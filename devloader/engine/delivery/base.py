@@ -36,6 +36,9 @@ class Delivery:
         """Wait for copies under way, and let go of all they use."""
 
     def explain(self, error: Exception, nbytes: int) -> None:
+        """Say what to do about running out of memory, and keep a StopIteration from ending the epoch."""
+        if isinstance(error, StopIteration):
+            raise blame.stopped_early("A batch's own pin_memory(), to() or unpickling") from error
         if isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(str(error)):
             blame.extend_message(
                 error,

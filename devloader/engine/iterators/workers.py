@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import multiprocessing.util
+from contextlib import nullcontext
 from multiprocessing.context import BaseContext
 from time import perf_counter
 from typing import Any
@@ -28,7 +29,7 @@ _INHERITED = "This iterator belongs to the process that this one was forked from
 
 
 class WorkerIterator(Iterator, _MultiProcessingDataLoaderIter):
-    _crew: Crew | None = None
+    _crew: Crew
     _failure: str | None = None  # why this epoch cannot go on; the next one gets new workers
     _interrupted = False  # by Ctrl-C, which a terminal also sends to the workers
 
@@ -51,7 +52,6 @@ class WorkerIterator(Iterator, _MultiProcessingDataLoaderIter):
             raise
 
     def _reset(self, loader: Any, first_iter: bool = False) -> None:
-        assert self._crew is not None
         if first_iter:
             self._crew.started()
             # torch's SIGCHLD handler would report a death anywhere in the user's code, and with less to say.
@@ -69,7 +69,6 @@ class WorkerIterator(Iterator, _MultiProcessingDataLoaderIter):
     def _resume(self, loader: Any) -> bool:
         """Begin an epoch on the persistent workers. False if there must be new ones."""
         crew = self._crew
-        assert crew is not None
         if self._failure is not None or self._shutdown or crew.disowned:
             return False
         self._failure = _TORN  # until `_reset` has finished
@@ -84,29 +83,25 @@ class WorkerIterator(Iterator, _MultiProcessingDataLoaderIter):
 
     def _next_data(self) -> Any:
         asked = perf_counter()
-        crew = self._crew
-        assert crew is not None
         if self._failure is not None:
             raise RuntimeError(self._failure)
-        if crew.disowned:
+        if self._crew.disowned:
             raise RuntimeError(_INHERITED)
         if self._shutdown:
             raise StopIteration
         self._start_waiting(asked)
         try:
             reply: Reply = super()._next_data()  # type: ignore[no-untyped-call]
-            del crew.arrived[reply.task]
+            del self._crew.arrived[reply.task]
             began = perf_counter()
             batch = self._deliver_reply(reply)
         except StopIteration:
             self._end_epoch()
             raise
-        except Exception:
-            raise
-        except BaseException:
-            self._interrupted = True
-            if not crew.waiting:
-                self._failure = _TORN
+        except BaseException as error:
+            if not isinstance(error, Exception):
+                self._interrupted = True
+                self._failure = self._failure if self._crew.waiting else _TORN
             raise
         fetch, collate, nbytes = reply.costs
         deliver = perf_counter() - began if self._delivery.looks_ahead else 0.0
@@ -117,14 +112,10 @@ class WorkerIterator(Iterator, _MultiProcessingDataLoaderIter):
         self._begin(reply)
         if self._delivery.looks_ahead:
             self._look_ahead()
-        finish, reply.staged = reply.staged, None
         try:
-            if reply.error is not None:
-                raise reply.error
-            batch = finish()
+            batch = reply.finish()
         except Exception as error:
             self._delivery.explain(error, reply.costs.nbytes)
-            reply.error = None
             raise
         if type(batch) is ExceptionWrapper:
             try:
@@ -143,16 +134,16 @@ class WorkerIterator(Iterator, _MultiProcessingDataLoaderIter):
     def _look_ahead(self) -> None:
         """Begin on the next batch if it is here. The sampler is not advanced, and nothing is raised before its turn."""
         crew = self._crew
-        assert crew is not None
         if self._rcvd_idx not in crew.arrived:
             crew.collect()
         if getattr(self, "_in_order", True):
             upcoming = crew.arrived.get(self._rcvd_idx)
         else:
             upcoming = next(iter(crew.arrived.values()), None)
-        # Tensors made in inference mode could not be trained on, and the next call may come from outside it.
-        if upcoming is not None and not torch.is_inference_mode_enabled():
-            self._begin(upcoming)
+        if upcoming is not None:
+            # Tensors made in inference mode could not be trained on, and the next call may come from outside it.
+            with torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext():
+                self._begin(upcoming)
 
     def _start_waiting(self, now: float) -> None:
         self._asked = now
@@ -160,7 +151,6 @@ class WorkerIterator(Iterator, _MultiProcessingDataLoaderIter):
 
     def _get_data(self) -> Any:
         crew = self._crew
-        assert crew is not None
         deadline = perf_counter() + self._timeout if self._timeout > 0 else math.inf
         try:
             while (item := crew.receive(min(deadline, self._explain_at))) is None:
@@ -172,19 +162,12 @@ class WorkerIterator(Iterator, _MultiProcessingDataLoaderIter):
                 self._recorder.stalled(waited, self._activities())
         except WorkerLost as lost:
             raise self._fail(lost) from None
-        except OSError as error:  # a reply is gone
-            self._failure = (
-                f"A batch could not be received from a worker: {error.strerror}. "
-                "Raise the limit on open files (ulimit -n) or on memory, or lower num_workers or prefetch_factor."
-            )
-            raise RuntimeError(self._failure) from error
         return item
 
     def _fail(self, lost: WorkerLost) -> RuntimeError:
-        assert self._crew is not None
         link = lost.link
         if lost.reason is not None:
-            failure = f"DataLoader worker {link.number} (pid {link.process.pid}) exited unexpectedly: {lost.reason}"
+            failure = f"DataLoader worker {link.number} (pid {link.process.pid}) {lost.reason}"
         else:
             failure = diagnosis.explain_loss(link, self._describe, self._crew.start_method, self._memory_kills)
         resuming = self._failure is not None
@@ -195,7 +178,6 @@ class WorkerIterator(Iterator, _MultiProcessingDataLoaderIter):
 
     def _activities(self) -> list[Activity]:
         """Of the worker whose batch is due or, if any will do, of all that owe one."""
-        assert self._crew is not None
         links = [link for link in self._crew.links if not link.dismissed]
         owing = [link for link in links if link.tasks]
         due = [link for link in owing if self._rcvd_idx in link.tasks and getattr(self, "_in_order", True)]
@@ -210,7 +192,7 @@ class WorkerIterator(Iterator, _MultiProcessingDataLoaderIter):
             torch._C._remove_worker_pids(id(self))
 
     def _shutdown_workers(self) -> None:
-        crew = self._crew
+        crew = getattr(self, "_crew", None)
         self._shutdown = True
         if crew is None or crew.disowned or _utils is None or _utils.python_exit_status is not False:
             return

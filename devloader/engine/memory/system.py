@@ -12,6 +12,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any, ClassVar, Protocol
 
+MAP_POPULATE = 0x8000  # in the mmap module from Python 3.10
 _MAP_FIXED = 0x10
 _MFD_CLOEXEC = 1
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
@@ -117,7 +118,7 @@ class Mapping:
 
     def populate(self, file: Descriptor, start: int, stop: int) -> None:
         """Enter these pages in the page table at once, which is several times cheaper than a fault for each."""
-        self._map(file, self.address + start, start, stop - start, mmap.MAP_SHARED | mmap.MAP_POPULATE | _MAP_FIXED)
+        self._map(file, self.address + start, start, stop - start, mmap.MAP_SHARED | MAP_POPULATE | _MAP_FIXED)
 
     def make_private(self, file: Descriptor) -> None:
         """Copy on write from now on, at the same address."""

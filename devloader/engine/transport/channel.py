@@ -10,7 +10,7 @@ import socket
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from devloader.engine.memory.system import Descriptor, memory_file
+from devloader.engine.memory.system import MAP_POPULATE, Descriptor, memory_file
 
 # A socket's buffer takes about 200 kB. A longer message goes in a memory file of its own, behind this packet.
 _MOST_INLINE = 32 << 10
@@ -69,5 +69,5 @@ def receive(end: socket.socket) -> tuple[Any, list[Descriptor]]:
     if data != _IN_FILE:
         return pickle.loads(data), files
     overflow = files.pop()
-    with mmap.mmap(overflow.fd, 0, mmap.MAP_SHARED | mmap.MAP_POPULATE, mmap.PROT_READ) as pickled:
+    with mmap.mmap(overflow.fd, 0, mmap.MAP_SHARED | MAP_POPULATE, mmap.PROT_READ) as pickled:
         return pickle.loads(pickled), files

@@ -40,7 +40,7 @@ _running: set[Crew] = set()
 class WorkerLost(Exception):
     def __init__(self, link: Link, reason: str | None = None) -> None:
         self.link = link
-        self.reason = reason  # the worker's own, if it could not be set up
+        self.reason = reason  # where it is known without looking at the process
 
 
 class Crew:
@@ -107,7 +107,7 @@ class Crew:
         blocked = [link for link in self._heard.values() if link.outbox]
         for link in blocked:
             self._poller.modify(link.socket, select.POLLIN | select.POLLOUT)
-        self.waiting = not blocked
+        self.waiting = seconds > 0
         events = self._poller.poll(seconds * 1000)
         self.waiting = False
         for link in blocked:
@@ -166,6 +166,10 @@ class Crew:
         except ConnectionError:
             self._lose(link)
             return
+        except OSError as error:
+            remedy = "Raise the limit on open files (ulimit -n) or on memory, or lower num_workers or prefetch_factor."
+            self._lose(link, f"sent a batch that could not be received: {error.strerror}. {remedy}")
+            return
         if message[0] == protocol.BATCH:
             reply = self._accept(link, files, *message[1:])
             self.arrived[reply.task] = reply
@@ -175,7 +179,7 @@ class Crew:
                 self._end_loans(link)
             self._inbox.append(message[1])
         else:
-            self._lose(link, message[1])
+            self._lose(link, f"exited unexpectedly: {message[1]}")
 
     def _accept(
         self,

@@ -45,6 +45,16 @@ class Reply:
             else:
                 self._arena.take_back(block)
 
+    def finish(self) -> Any:
+        """The batch, once a delivery has begun on it."""
+        staged, self.staged = self.staged, None
+        if self.error is None:
+            return staged()
+        try:
+            raise self.error
+        finally:
+            self.error = None  # its traceback leads back here
+
     def release(self) -> None:
         block, self.block = self.block, None
         if block is not None:
