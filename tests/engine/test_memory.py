@@ -1,0 +1,115 @@
+"""Shared memory stays flat, follows what is kept, and goes with the last loader."""
+
+import itertools
+import os
+
+import pytest
+import torch
+
+from devloader import DataLoader
+from tests.engine.oracle import Made
+from tests.engine.shared_memory import meter
+
+MB = 1 << 20
+PAGES = 64 << 10  # rounding, and each worker's status
+
+
+def sample(i):
+    """Two MB of image and half a MB of mask."""
+    return torch.full((MB // 2,), float(i)), torch.full((MB // 2,), i % 100, dtype=torch.uint8), i
+
+
+BATCH = 5 * MB // 2
+
+
+@pytest.mark.parametrize(
+    ("persistent", "epochs"), [(True, 50), (False, 8), pytest.param(False, 50, marks=pytest.mark.slow)]
+)
+def test_flat_over_the_epochs_and_gone_with_the_loader(persistent, epochs):
+    shared_bytes = meter()
+    loader = DataLoader(Made(sample, 8), num_workers=2, prefetch_factor=2, persistent_workers=persistent)
+    sizes = []
+    for epoch in range(epochs):
+        for batch in itertools.islice(loader, 3 if epoch % 3 == 1 else None):  # noqa: B007
+            pass
+        sizes.append(shared_bytes())
+    in_flight = 2 * 2 * BATCH
+    assert BATCH <= max(sizes) <= 2 * in_flight
+    del loader, batch
+    assert shared_bytes() == 0
+
+
+def test_later_loaders_reuse_the_blocks():
+    shared_bytes = meter()
+    first = DataLoader(Made(sample, 8), num_workers=1)
+    for loader in (first, *(DataLoader(Made(sample, 8), num_workers=1) for _ in range(3))):
+        assert sum(1 for _ in loader) == 8
+        assert BATCH <= shared_bytes() <= 4 * BATCH + PAGES
+
+
+def test_no_workers_no_shared_memory():
+    shared_bytes = meter()
+    kept = list(DataLoader(Made(sample)))
+    assert (len(kept), shared_bytes()) == (6, 0)
+
+
+def test_kept_labels_keep_no_image():
+    shared_bytes = meter()
+    loader = DataLoader(Made(sample, 30), num_workers=1)
+    labels = [batch[2] for batch in loader]
+    assert shared_bytes() <= 4 * BATCH + PAGES
+    del loader
+    assert (len(labels), shared_bytes()) == (30, 0)
+
+
+@pytest.mark.parametrize(("field", "size"), [(0, 2 * MB), (1, MB // 2)], ids=["images", "masks"])
+def test_kept_tensors_keep_their_own_bytes(field, size):
+    shared_bytes = meter()
+    loader = DataLoader(Made(sample, 40), num_workers=1)
+    kept = [batch[field] for batch in loader]
+    assert shared_bytes() <= 40 * size + 10 * BATCH
+    del loader
+    assert 40 * size <= shared_bytes() <= 40 * size + PAGES
+    kept.clear()
+    assert shared_bytes() == 0
+
+
+def test_tensors_dropped_later_give_their_bytes_back():
+    shared_bytes = meter()
+    batches = list(DataLoader(Made(sample, 20), num_workers=1))
+    assert shared_bytes() >= 20 * BATCH
+    batches = [batch[1] for batch in batches]
+    assert shared_bytes() <= 20 * MB // 2 + PAGES
+
+
+def test_masks_kept_over_epochs_that_fork_keep_no_image():
+    shared_bytes = meter()
+    loader, masks = DataLoader(Made(sample, 2), num_workers=1), []
+    for _ in range(6):
+        for batch in loader:  # the last batch is still whole when the next epoch forks
+            masks.append(batch[1])
+    del loader, batch
+    assert shared_bytes() <= len(masks) * MB // 2 + PAGES
+
+
+def test_kept_batches_keep_no_descriptor():
+    before = len(os.listdir("/proc/self/fd"))
+    loader = DataLoader(Made(lambda i: sample(i)[1], 100), num_workers=1)
+    kept = list(loader)
+    assert len(os.listdir("/proc/self/fd")) - before < 20 < len(kept)
+
+
+def test_one_outsize_batch_is_not_paid_for_for_ever():
+    shared_bytes = meter()
+    loader = DataLoader(Made(lambda i: torch.zeros(24 * MB if i == 3 else MB, dtype=torch.uint8), 80), num_workers=1)
+    assert sum(1 for _ in loader) == 80
+    assert shared_bytes() <= 4 * MB + PAGES
+
+
+def test_row_of_a_large_table_does_not_bring_the_table():
+    shared_bytes = meter()
+    table = torch.zeros(16, MB // 4)
+    loader = DataLoader(Made(lambda i: (table[i], table[15 - i])), batch_size=None, num_workers=1)
+    kept = list(loader)
+    del loader
+    assert shared_bytes() <= 2 * MB * len(kept) + PAGES
