@@ -14,7 +14,7 @@ from devloader.monitor.records import Batch, Finding
 from devloader.monitor.stalls import stall_finding
 from devloader.monitor.text import count, duration, size
 from devloader.monitor.timing import Round
-from devloader.monitor.trends import beyond_chance, climbs, stretches
+from devloader.monitor.trends import beyond_chance, climbs, mostly_climbs, stretches
 
 _SLOWDOWN_RATIO = 1.4
 _WAITING_SHARE = 0.3
@@ -83,11 +83,11 @@ def _slows(rounds: Sequence[Round]) -> bool:
         return False
     parts = stretches(rounds, 5)
     levels = [median(sampled.seconds for sampled in part) for part in parts]
-    if levels[-1] < _SLOWDOWN_RATIO * levels[0] or not climbs(levels):
+    if levels[-1] < _SLOWDOWN_RATIO * levels[0] or not mostly_climbs(levels):
         return False
     # Batches that grow, as in a dataset sorted by length, have a right to take longer.
     before, after = (median(fmean(sampled.sizes) for sampled in part) for part in (parts[0], parts[-1]))
-    if before and after >= _SLOWDOWN_RATIO * before and levels[-1] / levels[0] <= (after / before) ** 2:
+    if before and levels[-1] / levels[0] <= (after / before) ** 2:
         return False
     lost = (levels[-1] - levels[0]) * (rounds[-1].batch - rounds[0].batch)
     without_pauses = [sampled.seconds for part in parts for sampled in part if sampled.seconds < 3 * levels[-1]]
@@ -221,7 +221,7 @@ def _advise_on_workers(history: History) -> tuple[str, str]:
             "Workers would hardly help: a batch is made about as fast as one could be handed over.",
             "Use larger batches, or give the dataset a __getitems__ that fetches a whole batch at once.",
         )
-    load = history.survey.load if workers and history.survey else None
+    load = history.worker_load if workers else None
     if load is not None and load * workers >= 0.8 * cores:
         return f"More workers would not help: they already keep {count(cores, 'core')} busy.", cheaper
     if load is None and workers >= cores:

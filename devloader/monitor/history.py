@@ -5,12 +5,11 @@ from __future__ import annotations
 import math
 from typing import Generic, NamedTuple, TypeVar
 
-from devloader.monitor.processes import Survey, Workers, read_memory
+from devloader.monitor.processes import Workers, read_memory
 from devloader.monitor.records import Batch, Setup, Stall
 from devloader.monitor.timing import Timing
 
 _Point = TypeVar("_Point")
-_MOST_POINTS = 128
 _MOST_STALLS = 3
 _NO_SETUP = Setup("devloader", 0, (), None, False, None, None)
 
@@ -18,13 +17,14 @@ _NO_SETUP = Setup("devloader", 0, (), None, False, None, None)
 class Series(Generic[_Point]):
     """Readings spread evenly over a time of any length: when it is full, it keeps half and asks half as often."""
 
-    def __init__(self, spacing: float) -> None:
+    def __init__(self, spacing: float, most_points: int = 32) -> None:
         self.points: list[_Point] = []
         self.due = -math.inf
         self._spacing = spacing
+        self._most_points = most_points
 
     def add(self, at: float, point: _Point) -> None:
-        if len(self.points) >= _MOST_POINTS:
+        if len(self.points) >= self._most_points:
             del self.points[1::2]
             self._spacing *= 2
         self.points.append(point)
@@ -48,7 +48,7 @@ class History:
     setup = _NO_SETUP
     workers: Workers | None = None  # the latest set
     worker_bytes: int | None = None  # the most that any set was seen to hold
-    survey: Survey | None = None  # of the worker that had copied most, in the latest set that was surveyed
+    worker_load: float | None = None
     most_copied = 0
     largest: Batch | None = None
     other: Batch | None = None  # any batch but the largest
@@ -64,11 +64,10 @@ class History:
     def note_workers(self, workers: Workers) -> None:
         if workers is not self.workers:
             self.workers = workers
-            self.worker_memory = [*self.worker_memory[-1:], Series(max(0.04, 0.02 * len(workers.pids)))]
+            self.worker_memory = [*self.worker_memory[-1:], Series(max(0.09, 0.02 * len(workers.pids)))]
         if surveys := list(workers.surveys.values()):
             self.worker_bytes = max(self.worker_bytes or 0, workers.private_bytes() or 0)
-            self.survey = max(surveys, key=lambda survey: survey.copied)
-            self.most_copied = max(self.most_copied, self.survey.copied)
+            self.most_copied = max(self.most_copied, *(survey.copied for survey in surveys))
 
     def sample_memory(self, at: float) -> None:
         batch = self.timing.batches
@@ -76,6 +75,7 @@ class History:
             self.main_memory.add(at, MainPoint(at, batch, main.held))
         if self.workers and at >= self.worker_memory[-1].due and (largest := self.workers.largest()):
             self.worker_memory[-1].add(at, WorkerPoint(at, batch, *largest))
+            self.worker_load = self.workers.load()
 
     def note_batch(self, batch: Batch) -> None:
         if self.largest is None or batch.nbytes > self.largest.nbytes:

@@ -3,24 +3,26 @@
 from __future__ import annotations
 
 import mmap
-import re
+import os
+import sys
 import time
 from collections.abc import Sequence
 from typing import NamedTuple
 
-_KILOBYTES = re.compile(rb"\n(Vm[HR]\w+|Rss\w+|Private_[CD]\w+|Pss_Shmem|Anonymous):\s+(\d+) kB")
 # Telling private pages from shared ones makes the kernel walk them all, which takes milliseconds for each gigabyte.
 # All loaders together spend this share of the time on it.
 _SURVEY_SHARE = 0.002
-# A loader that has no figure yet may draw on this much of the time to come.
-_SURVEY_ADVANCE_SECONDS = 5.0
+# Workers that are about to go with no recent survey may draw on the budget of the time to come. The longer they ran,
+# the further ahead: a survey is then a smaller part of their epoch.
+_LEAST_ADVANCE_SECONDS, _ADVANCE_PER_SECOND, _MOST_ADVANCE_SECONDS = 3.0, 30, 60.0
+# Until then workers have nothing to show.
+_SETTLING_SECONDS = 0.25
 
 
 class Memory(NamedTuple):
     resident: int
     peak: int
     held: int  # resident, less the mapped files, which the kernel can drop
-    anonymous: int  # held, less shared memory
 
 
 class Survey(NamedTuple):
@@ -28,17 +30,18 @@ class Survey(NamedTuple):
 
     private: int  # bytes in pages that no other process maps
     copied: int  # those of them that it inherited and then wrote to
-    load: float | None  # the share of its life in which it ran or was ready to
 
 
-def read_memory(pid: int | str = "self") -> Memory | None:
-    """Takes some tens of microseconds, whatever the size of the process."""
-    sizes = _sizes(pid, "status")
-    if b"VmRSS" not in sizes:
-        return None
-    resident = sizes[b"VmRSS"]
-    held = resident - sizes.get(b"RssFile", 0)
-    return Memory(resident, sizes.get(b"VmHWM", resident), held, held - sizes.get(b"RssShmem", 0))
+def read_memory() -> Memory | None:
+    """Of this process. Takes some tens of microseconds, whatever its size."""
+    resident, peak, files = _sizes("self", "status", b"VmRSS", b"VmHWM", b"RssFile")
+    return Memory(resident, peak or resident, resident - (files or 0)) if resident else None
+
+
+def _anonymous_bytes(pid: int | str) -> int:
+    """Resident, less mapped files and shared memory. 0 for a process that is gone."""
+    pages = _read(pid, "statm").split()
+    return (int(pages[1]) - int(pages[2])) * mmap.PAGESIZE if pages else 0
 
 
 def stat_field(pid: int | str, number: int) -> int | None:
@@ -55,19 +58,30 @@ class Workers:
     def __init__(self, pids: Sequence[int], forked: bool) -> None:
         self.pids = pids
         self.surveys: dict[int, Survey] = {}
-        self._born = time.perf_counter()
-        self._inherited = read_memory() if forked else None
+        self._born = self._surveyed = time.perf_counter()
+        self._inherited = _anonymous_bytes("self") if forked else 0
         self._turn = 0
 
-    def survey_one(self, urgent: bool) -> None:
-        began = time.perf_counter()
-        if began + (_SURVEY_ADVANCE_SECONDS if urgent else 0) < Workers._next_survey:
+    def survey_one(self, last_chance: bool) -> None:
+        if sys.platform != "linux":
+            return
+        now = time.perf_counter()
+        age, advance = now - self._born, 0.0
+        if last_chance and now - self._surveyed > age / 4:
+            advance = min(_MOST_ADVANCE_SECONDS, _LEAST_ADVANCE_SECONDS + _ADVANCE_PER_SECOND * age)
+        if now + advance < Workers._next_survey or (age < _SETTLING_SECONDS and not last_chance):
             return
         pid = self.pids[self._turn % len(self.pids)]
         self._turn += 1
-        if survey := self._survey(pid, began - self._born):
-            self.surveys[pid] = survey
-        Workers._next_survey = max(Workers._next_survey, began) + (time.perf_counter() - began) / _SURVEY_SHARE
+        began = time.thread_time()  # On a busy host the clock would mostly measure the wait for a core.
+        if survey := self._survey(pid):
+            self.surveys[pid], self._surveyed = survey, now
+        Workers._next_survey = max(Workers._next_survey, now) + (time.thread_time() - began) / _SURVEY_SHARE
+
+    def load(self) -> float | None:
+        """The share of its life in which the first of them ran, or was ready to."""
+        seconds = sum(map(int, _read(self.pids[0], "schedstat").split()[:2])) / 1e9
+        return min(1.0, seconds / (time.perf_counter() - self._born)) if seconds else None
 
     def private_bytes(self) -> int | None:
         """What they add to the main process's memory. Those not yet surveyed are taken to be like the rest."""
@@ -76,31 +90,36 @@ class Workers:
 
     def largest(self) -> tuple[int, int] | None:
         """The anonymous bytes and the id of the worker that has the most."""
-        memories = enumerate(map(read_memory, self.pids))
-        return max(((memory.anonymous, worker) for worker, memory in memories if memory), default=None)
+        largest = max((_anonymous_bytes(pid), worker) for worker, pid in enumerate(self.pids))
+        return largest if largest[0] else None
 
-    def _survey(self, pid: int, age: float) -> Survey | None:
-        sizes = _sizes(pid, "smaps_rollup")
-        if b"Private_Dirty" not in sizes:
+    def _survey(self, pid: int) -> Survey | None:
+        names = b"Private_Dirty", b"Private_Clean", b"Pss_Shmem", b"Anonymous"
+        dirty, clean, shared_memory, anonymous = (nbytes or 0 for nbytes in _sizes(pid, "smaps_rollup", *names))
+        if not dirty:
             return None
         copied = 0
         if self._inherited:
-            allocated = max(0, sizes[b"Anonymous"] - self._inherited.anonymous)
+            allocated = max(0, anonymous - self._inherited)
             # A page also turns private when everyone else copies it, but that costs this worker no fault.
             faulted = (stat_field(pid, 10) or 0) * mmap.PAGESIZE
-            copied = max(0, min(faulted, sizes[b"Private_Dirty"] - sizes.get(b"Pss_Shmem", 0) - allocated))
-        running_and_ready = sum(map(int, _read(pid, "schedstat").split()[:2])) / 1e9
-        load = min(1.0, running_and_ready / age) if running_and_ready else None
-        return Survey(sizes[b"Private_Dirty"] + sizes[b"Private_Clean"], copied, load)
+            copied = max(0, min(faulted, dirty - shared_memory - allocated))
+        return Survey(dirty + clean, copied)
 
 
-def _sizes(pid: int | str, name: str) -> dict[bytes, int]:
-    return {key: int(kilobytes) * 1024 for key, kilobytes in _KILOBYTES.findall(_read(pid, name))}
+def _sizes(pid: int | str, file: str, *names: bytes) -> list[int | None]:
+    """The values of lines such as `VmRSS: 12 kB`, in bytes."""
+    text = _read(pid, file)
+    values = (text.partition(b"\n%b:" % name)[2][:32].split(None, 1) for name in names)
+    return [int(value[0]) * 1024 if value else None for value in values]
 
 
-def _read(pid: int | str, name: str) -> bytes:
+def _read(pid: int | str, file: str) -> bytes:
     try:
-        with open(f"/proc/{pid}/{name}", "rb", buffering=0) as file:
-            return file.read(16384)
+        descriptor = os.open(f"/proc/{pid}/{file}", os.O_RDONLY)
+        try:
+            return os.read(descriptor, 16384)
+        finally:
+            os.close(descriptor)
     except OSError:
         return b""

@@ -24,6 +24,8 @@ from devloader.monitor.timing import RECORD_LENGTH
 _FOLD_SECONDS = 0.05
 # No batch this small is worth outlining.
 _SMALL_BYTES = 16 * 1024
+# Nor is one that beats the largest so far by less than this, as padded batches often do.
+_NEW_RECORD = 1.25
 
 
 class Observer(Protocol):
@@ -97,9 +99,7 @@ class Recorder:
         self._due = now + _FOLD_SECONDS
         with Recorder.lock:
             self.fold()
-            # Workers that have only just started have nothing to show.
-            if now > self._started + _FOLD_SECONDS:
-                self._survey()
+            self._survey(last_chance=False)
             for history in self._histories:
                 history.sample_memory(now)
         if Recorder.observer and Recorder.observer.advanced(self):
@@ -121,9 +121,9 @@ class Recorder:
                 if self._workers:
                     history.note_workers(self._workers)
 
-    def _survey(self) -> None:
+    def _survey(self, last_chance: bool = True) -> None:
         if workers := self._workers:
-            workers.survey_one(urgent=self.history.worker_bytes is None)
+            workers.survey_one(last_chance)
             with Recorder.lock:
                 for history in self._histories:
                     history.note_workers(workers)
@@ -133,7 +133,7 @@ class Recorder:
         for history in self._histories:
             history.note_batch(batch)
         if self.oversized_bytes or self.history.other:
-            self.oversized_bytes = (self.history.largest or batch).nbytes
+            self.oversized_bytes = _NEW_RECORD * (self.history.largest or batch).nbytes
 
     def stalled(self, waited: float, activities: Sequence[Activity]) -> str:
         """Explain a long wait on stderr, once however often it is told, and keep it as a finding."""

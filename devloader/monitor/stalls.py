@@ -10,7 +10,7 @@ from devloader.monitor.text import duration
 
 # One frame as `traceback` or `faulthandler` writes it. The source line under it is indented further.
 _FRAME = re.compile(r'^ {0,2}File "(.*)", line (\d+|\?+),? in (.*)$', re.MULTILINE)
-_NUMBERED_SAMPLE = re.compile(r"[a-z ]+[-\d\s,.\[\]()]+(?:(?:and|more|of|to|in|all)[-\d\s,.\[\]()]*)*")
+_NUMBERED_SAMPLE = re.compile(r"ind(ex|ices) ([-\d ,.\[\]()]|and|more|in all|in collate_fn|np\.u?int)+")
 
 
 def describe_wait(waited: float, activities: Sequence[Activity]) -> str:
@@ -44,8 +44,9 @@ def _shareable(activity: Activity) -> Activity:
 
 
 def frames(stack: str) -> list[tuple[str, str, str]]:
-    """The file, line number and function of each frame."""
-    return _FRAME.findall(stack)
+    """The file, line number and function of each frame, the outermost first."""
+    found = _FRAME.findall(stack)
+    return found[::-1] if "(most recent call first)" in stack else found
 
 
 def shareable_stack(stack: str) -> str:

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import re
 import sys
 from collections.abc import Sequence
+
+_CONTROLS = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 def duration(seconds: float | None) -> str:
@@ -46,4 +49,4 @@ def announce(text: str) -> None:
 
 def printable(text: str) -> str:
     """With control characters spelled out, so that text from a file cannot drive the terminal."""
-    return "".join(char if char.isprintable() or char == "\n" else ascii(char)[1:-1] for char in text)
+    return _CONTROLS.sub(lambda control: ascii(control[0])[1:-1], text)

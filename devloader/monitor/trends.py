@@ -21,6 +21,14 @@ def climbs(levels: Sequence[float]) -> bool:
     return rises[0] > 0 and min(rises[1:]) >= sum(rises) / len(rises) / 3
 
 
+def mostly_climbs(levels: Sequence[float]) -> bool:
+    """Like `climbs`, but a busy host may have flattened any one rise, as long as the end is not a plateau."""
+    rises = [after - before for before, after in zip(levels, levels[1:])]
+    mean = sum(rises) / len(rises)
+    least, next_least, *_ = sorted(rises)
+    return least > -mean / 3 and next_least >= mean / 3 and sum(rises[-2:]) >= mean
+
+
 def beyond_chance(values: Sequence[float]) -> bool:
     """Whether the values rise with their position: Spearman's correlation, at five standard errors."""
     number = len(values)

@@ -41,7 +41,7 @@ def _compare(args: argparse.Namespace) -> int:
     reports = [storage.read(path) for path in paths]
     names = [str(path) for path in paths]
     if len(reports) == 2:
-        print(printable(compare(reports[0], reports[1], names)))
+        _show(compare(reports[0], reports[1], names))
     elif args.max_slowdown or not args.plot:
         raise ReportError("give a second report to compare with. One alone can only be drawn, with --plot FILE.")
     if args.plot:
@@ -51,8 +51,13 @@ def _compare(args: argparse.Namespace) -> int:
     ratio, loader = worst_slowdown(*reports)
     too_slow = ratio > args.max_slowdown
     verdict = f"{'past' if too_slow else 'within'} the limit of {args.max_slowdown:g}"
-    print(printable(f"\nThe median time per batch of {loader} is {ratio:.3f} times what it was: {verdict}."))
+    _show(f"\nThe median time per batch of {loader} is {ratio:.3f} times what it was: {verdict}.")
     return int(too_slow)
+
+
+def _show(text: str) -> None:
+    encoding = sys.stdout.encoding or "utf-8"
+    print(printable(text).encode(encoding, "backslashreplace").decode(encoding))
 
 
 def _ratio(text: str) -> float:

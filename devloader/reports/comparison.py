@@ -103,10 +103,7 @@ def _loader(before: Loader | None, after: Loader | None) -> str:
         old, new = (loader[field] / loader[per] if loader[per] else None for loader in (before, after))
         return _row(label, old, new, show=show)
 
-    rows = [
-        *((name, *(_fact(name, loader.get(name)) for loader in (before, after)), "") for name in _SETUP),
-        ("batches", f"{before['batches']:,}", f"{after['batches']:,}", ""),
-    ]
+    setup = [(name, _fact(name, before.get(name)), _fact(name, after.get(name)), "") for name in _SETUP]
     measures = [
         _row("median time per batch", before["median_batch_seconds"], after["median_batch_seconds"], show=duration),
         *(each(f"mean {stage}", f"{stage}_seconds", "batches") for stage in ("wait", "step", "fetch", "collate")),
@@ -115,7 +112,11 @@ def _loader(before: Loader | None, after: Loader | None) -> str:
         each("start-up per epoch", "startup_seconds", "epochs"),
         _row("workers' memory", before["worker_memory_bytes"], after["worker_memory_bytes"], show=size),
     ]
-    shown = [row for row in rows if row[1] != row[2]] + [row for row in measures if {*row[1:3]} - {"0", "-"}]
+    shown = [
+        ("batches", f"{before['batches']:,}", f"{after['batches']:,}", ""),
+        *(row for row in setup if row[1] != row[2]),
+        *(row for row in measures if {*row[1:3]} - {"0", "-"}),
+    ]
     return f"Loader of {_name(before, after)}\n" + table([("", "A", "B", "change"), *shown], "<>>>")
 
 

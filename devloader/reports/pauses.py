@@ -50,7 +50,9 @@ class Pause:
 
 
 def waits_for_batch(stack: str) -> bool:
-    return any(function == "__next__" and file.startswith(_PACKAGE) for file, _, function in frames(stack))
+    return any(
+        function in ("__next__", "_get_data") and file.startswith(_PACKAGE) for file, _, function in frames(stack)
+    )
 
 
 def _saves(stack: str) -> bool:

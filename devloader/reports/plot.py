@@ -32,7 +32,7 @@ def draw(reports: Sequence[Report], names: Sequence[str], path: Path) -> None:
     memory.set_xlim(left=0)
     for axes in (wait, memory):
         if axes.lines:
-            axes.legend(fontsize="small")
+            axes.legend(fontsize="small", loc="lower left", bbox_to_anchor=(0, 1), ncol=2, frameon=False)
     try:
         # Given no format, matplotlib would add an extension to a name that lacks one.
         figure.savefig(path, format=path.suffix[1:].lower() or "png")

@@ -10,7 +10,7 @@ import sys
 import time
 import weakref
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from devloader.monitor import Recorder, environment
 from devloader.monitor.findings import MAIN_MEMORY_GREW
@@ -20,6 +20,7 @@ from devloader.monitor.stats import summarise
 from devloader.reports.pauses import Pause
 from devloader.reports.storage import FORMAT, Report
 
+_Answer = TypeVar("_Answer")
 # Past this many live loaders from one line of the script, the rest share an entry.
 _MOST_ENTRIES_A_PLACE = 16
 
@@ -57,7 +58,7 @@ class Run:
         self._live: list[weakref.ref[Recorder]] = []
         self._entries: list[_Entry] = []
         self._places: dict[object, list[_Entry]] = {}
-        self._memory: Series[tuple[float, int, int | None]] = Series(0.1)
+        self._memory: Series[tuple[float, int, int | None]] = Series(0.1, most_points=256)
 
     def mark(self, phase: str) -> None:
         """The phase of this name ends now."""
@@ -114,19 +115,20 @@ class Run:
 
     def progress(self) -> tuple[float, bool]:
         """When a loader or an optimizer last moved (minus infinity if none has), and whether an epoch is under way."""
-        latest = max(self._recorders(), key=Recorder.last_active, default=None)
-        if latest is None:
-            return self._progress, False
-        return max(self._progress, latest.last_active()), latest.in_epoch()
+        states = self._ask(lambda recorder: (recorder.last_active(), recorder.in_epoch()))
+        active, in_epoch = max(states, default=(-math.inf, False))
+        return max(self._progress, active), in_epoch
 
-    def _recorders(self) -> list[Recorder]:
-        return [recorder for live in self._live if (recorder := live())]
+    def _ask(self, question: Callable[[Recorder], _Answer]) -> list[_Answer]:
+        """Of each live recorder. All under the lock, or a dropped one might still look alive to its successor."""
+        with Recorder.lock:
+            return list(map(question, filter(None, (live() for live in self._live))))
 
     def sample_memory(self) -> None:
         now = time.perf_counter()
         if now >= self._memory.due and (main := read_memory()):
             with Recorder.lock:
-                private = [recorder.worker_bytes() for recorder in self._recorders()]
+                private = self._ask(Recorder.worker_bytes)
                 known = None if None in private else sum(filter(None, private))
                 self._memory.add(now, (now, main.resident, known))
 
@@ -134,8 +136,7 @@ class Run:
         self.sample_memory()
         end = _Mark.now()
         with Recorder.lock:
-            for recorder in self._recorders():
-                recorder.fold()
+            self._ask(Recorder.fold)
             loaders = [self._describe(entry, end.at) for entry in self._entries]
             memory = [
                 {"at_seconds": self._since_start(at), "main_bytes": main, "worker_bytes": workers}

@@ -91,10 +91,10 @@ class _Sentinel:
         with contextlib.suppress(ProcessLookupError):
             os.kill(self.thread_id, self.dump_signal)
         readable([self.dumps], 2)
-        # faulthandler lists the main thread last, and each thread's innermost frame first.
+        # faulthandler lists the main thread last.
         threads = [frames(block) for block in reversed(self._read_dump(0.1).split("\n\n"))]
         stacks = [
-            "\n".join(f'  File "{file}", line {line}, in {function}' for file, line, function in reversed(thread))
+            "\n".join(f'  File "{file}", line {line}, in {function}' for file, line, function in thread)
             for thread in threads
             if thread
         ]

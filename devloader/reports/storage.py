@@ -92,7 +92,7 @@ def _parse(data: bytes) -> Report:
     if len(data) > _MOST_BYTES:
         raise _not_a_report(f"it is larger than {_MOST_BYTES // 10**6} MB")
     try:
-        report = json.loads(data)
+        report = json.loads(data, parse_float=_number)
     except (ValueError, RecursionError) as error:
         raise _not_a_report(f"it is not JSON ({error})" if data.strip() else "it is empty") from None
     version = report.get("format") if isinstance(report, dict) else None
@@ -102,6 +102,12 @@ def _parse(data: bytes) -> Report:
         raise ReportError(f"has format {version}, and this devloader reads up to {FORMAT}. Upgrade devloader.")
     _check(report, _SHAPE, "")
     return dict(report)
+
+
+def _number(text: str) -> float:
+    """JSON has one kind of number, and a tool that saves a report again may write 12 as 12.0."""
+    value = float(text)
+    return int(value) if value.is_integer() else value
 
 
 def _check(value: Any, shape: Any, where: str) -> None:

@@ -14,6 +14,8 @@ def summarise_run(report: Report, path: Path) -> str:
     cause = f" with {report['exception']}" if report["exception"] else ""
     verb = f"was {report['outcome']}" if report["outcome"] in ("interrupted", "terminated") else report["outcome"]
     lines = [f"{who} {verb}{cause} after {duration(report['seconds'])}. Report: {path}"]
+    if report["outcome"] == "died":
+        lines.append("  The figures are those that it last saved.")
     if not report["rank"]:  # Ranks are much alike, and there may be many.
         phases = [
             (phase["name"], duration(phase["seconds"]), size(phase["memory_bytes"])) for phase in report["phases"]

@@ -72,8 +72,10 @@ def run_with_workers(works, batches=30):
         for orders, _ in pipes:
             orders.send(True)
             orders.recv()
-        Workers._next_survey = 0  # The budget is kept by the real clock.
         run.batch(step=0.1)
+    for _ in workers:
+        Workers._next_survey = 0  # The budget is kept by the real clock.
+        run.recorder.epoch_ended()
     for worker in workers:
         worker.kill()
         worker.join()
@@ -135,11 +137,11 @@ def test_pages_that_the_main_process_rewrote_were_not_copied_by_its_only_worker(
 def test_surveys_keep_to_their_budget(monkeypatch):
     monkeypatch.setattr(Workers, "_next_survey", 0)
     workers = Workers([multiprocessing.current_process().pid], forked=False)
-    workers.survey_one(urgent=False)
+    workers.survey_one(last_chance=True)
     assert workers.private_bytes() > 0
     assert Workers._next_survey > 0
 
     workers.surveys.clear()
     Workers._next_survey = math.inf
-    workers.survey_one(urgent=True)
+    workers.survey_one(last_chance=True)
     assert workers.private_bytes() is None

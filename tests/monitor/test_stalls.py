@@ -64,6 +64,11 @@ def test_a_library_keeps_its_package_path():
     assert "test_stalls.py" in shareable_stack("".join(traceback.format_stack()))
 
 
+def test_a_dump_from_faulthandler_is_put_in_the_order_of_a_traceback():
+    dump = 'Current thread 0x1 (most recent call first):\n  File "b.py", line 2 in read\n  File "a.py", line 1 in main'
+    assert shareable_stack(dump) == '  File "a.py", line 1, in main\n  File "b.py", line 2, in read'
+
+
 def test_a_watch_explains_a_wait_in_the_main_process(capsys):
     recorder, idle = Recorder("Samples"), Recorder("Idle")
     watches = watched, _ = watch(recorder, 0.01), watch(idle, 0.01)

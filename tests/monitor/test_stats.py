@@ -73,7 +73,7 @@ def test_memory_stays_bounded(batches, step):
         tracemalloc.stop()
     assert held < 600_000
     assert len(run.recorder.history.timing.rounds) < 256
-    assert len(run.recorder.history.main_memory.points) <= 128
+    assert len(run.recorder.history.main_memory.points) <= 32
 
 
 def test_no_batch_is_lost_to_another_thread_that_reads():
