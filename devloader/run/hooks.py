@@ -1,0 +1,57 @@
+"""Ways into a program that knows nothing of devloader. None is ever taken out: the process is the script's."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Callable, Sequence
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+
+def wrap(owner: object, name: str, wrapper: Callable[..., Any]) -> None:
+    """Make calls of `owner.name` go to `wrapper`, with the original as its first argument."""
+    original = getattr(owner, name)
+
+    @functools.wraps(original)
+    def replacement(*args: Any, **kwargs: Any) -> Any:
+        return wrapper(original, *args, **kwargs)
+
+    setattr(owner, name, replacement)
+
+
+def after_importing_torch(callback: Callable[[], None]) -> None:
+    """Call back once torch is imported. Scripts set variables such as OMP_NUM_THREADS first, so leave that to them."""
+    if "torch" in sys.modules:
+        callback()
+    else:
+        sys.meta_path.insert(0, _ImportWatcher(callback))
+
+
+class _ImportWatcher:
+    # Where one of devloader's modules imports torch, the callback waits for that module too: it may need it.
+
+    def __init__(self, callback: Callable[[], None]) -> None:
+        self._callback = callback
+        self._unfinished = 0
+
+    def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
+        if name != "torch" and not name.startswith("devloader."):
+            return None
+        # Those before this one have passed already.
+        finders = [finder for finder in sys.meta_path[sys.meta_path.index(self) + 1 :] if hasattr(finder, "find_spec")]
+        spec = next(filter(None, (finder.find_spec(name, path, target) for finder in finders)), None)
+        if spec is not None and spec.loader is not None:
+            wrap(spec.loader, "exec_module", self._execute)
+        return spec
+
+    def _execute(self, execute: Callable[[ModuleType], None], module: ModuleType) -> None:
+        self._unfinished += 1
+        try:
+            execute(module)
+        finally:
+            self._unfinished -= 1
+        if not self._unfinished and "torch" in sys.modules and self in sys.meta_path:
+            sys.meta_path.remove(self)
+            self._callback()

@@ -1,0 +1,78 @@
+"""Running a script or module in this process, as `python` would."""
+
+from __future__ import annotations
+
+import argparse
+import builtins
+import io
+import os
+import pkgutil
+import runpy
+import sys
+from importlib.machinery import SourceFileLoader
+from types import ModuleType, TracebackType
+from typing import NamedTuple
+
+
+class Script(NamedTuple):
+    """What follows `python` on a command line."""
+
+    target: str
+    arguments: tuple[str, ...] = ()
+    is_module: bool = False
+
+    @classmethod
+    def from_arguments(cls, args: argparse.Namespace) -> Script | None:
+        words = args.script[1:] if args.script[:1] == ["--"] else args.script
+        return cls(words[0], tuple(words[1:]), args.module) if words else None
+
+    def run(self) -> None:
+        """Become the script: take over `__main__`, `sys.argv` and `sys.path[0]`. What it raises is raised here."""
+        main = sys.modules["__main__"] = ModuleType("__main__")
+        vars(main).update(__builtins__=builtins, __annotations__={})
+        sys.argv[:] = ["-m" if self.is_module else self.target, *self.arguments]
+        # This is the function that the interpreter itself calls for modules, folders and zip files.
+        run_module = vars(runpy)["_run_module_as_main"]
+        path = os.path.abspath(self.target)
+        isolated = sys.flags.isolated or getattr(sys.flags, "safe_path", False)
+        own_path = slice(0 if isolated else 1)
+        try:
+            if self.is_module:
+                sys.path[own_path] = [] if isolated else [os.getcwd()]
+                run_module(self.target)
+            elif pkgutil.get_importer(path) is not None:
+                sys.path[own_path] = [path]
+                run_module("__main__", alter_argv=False)
+            else:
+                sys.path[own_path] = [] if isolated else [os.path.dirname(os.path.realpath(path))]
+                vars(main).update(__file__=path, __cached__=None, __loader__=SourceFileLoader("__main__", path))
+                exec(compile(_source(path), path, "exec", dont_inherit=True), vars(main))
+        except BaseException as error:
+            assert error.__traceback__ is not None
+            _report_only(error, error.__traceback__.tb_next)
+            raise
+
+
+def add_script_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("-m", dest="module", action="store_true", help="SCRIPT is a module, as in `python -m`")
+    parser.add_argument("script", nargs=argparse.REMAINDER, metavar="SCRIPT ARGS", help="the script and its arguments")
+
+
+def _source(path: str) -> bytes:
+    try:
+        with io.open_code(path) as file:
+            return file.read()
+    except OSError as error:
+        print(f"devloader: can't open file {path!r}: {error.strerror}", file=sys.stderr)
+        raise SystemExit(2) from None
+
+
+def _report_only(error: BaseException, frames: TracebackType | None) -> None:
+    # The error still has to reach the interpreter, which sets the exit status and turns Ctrl-C back into a signal.
+    scripts_hook = sys.excepthook
+
+    def hook(kind: type[BaseException], value: BaseException, traceback: TracebackType | None) -> None:
+        traceback = frames if value is error else traceback
+        scripts_hook(kind, value.with_traceback(traceback), traceback)
+
+    sys.excepthook = hook
