@@ -1,0 +1,150 @@
+"""Whether a tensor agrees with its record.
+
+An element may be off by `atol + rtol * scale`. The scale is the tensor's own, but never so small that the rounding
+errors of what the tensor was computed from would count: a result that is zero in theory is all noise in practice.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+
+from devloader.one_iter.inside.recording import Reader, Record, is_inexact, widened
+from devloader.one_iter.inside.tensors import on_host, overwrite
+from devloader.one_iter.job import Tolerance
+
+INPUT, OUTPUT, LOSS, GRADIENT, WEIGHT, BUFFER = "input", "output", "loss", "gradient", "updated weight", "buffer"
+
+
+class Precision(NamedTuple):
+    eps: float
+    rtol: float
+    gradient_rtol: float  # errors do pile up on the way back
+
+
+# From the finest to the coarsest.
+PRECISIONS = {
+    "float64": Precision(2**-52, 1e-6, 1e-6),
+    "float32": Precision(2**-23, 1e-3, 3e-3),
+    "float16": Precision(2**-10, 1e-2, 3e-2),
+    "bfloat16": Precision(2**-7, 5e-2, 1.5e-1),
+}
+# Half precision needs more room than 1% in single elements. But rounding goes both ways, so over a whole output it
+# cancels, and a layer that is off in one direction shows.
+_DRIFT = 0.007
+
+
+def coarsest(*dtypes: str) -> str:
+    known = {"complex128": "float64", "complex64": "float32", "complex32": "float16"}
+    names = ["bfloat16" if name.startswith("float8") else known.get(name, name) for name in dtypes]
+    return max(("float64", *(name for name in names if name in PRECISIONS)), key=list(PRECISIONS).index)
+
+
+class Yardstick(NamedTuple):
+    scale: float
+    source: float  # the magnitude of the numbers whose rounding errors reach the tensor
+    precision: Precision
+
+
+class Judgement(NamedTuple):
+    difference: str | None
+    closest: float = 0.0  # the largest error, as a share of its tolerance
+
+
+def judge(
+    tensor: torch.Tensor, record: Record, reader: Reader, yardstick: Callable[[], Yardstick], tolerance: Tolerance
+) -> Judgement:
+    """Compare the tensor with its record, and give it the recorded values."""
+    if list(tensor.shape) != record.shape:
+        return Judgement(f"its shape is {record.shape} in the baseline and {list(tensor.shape)} on the device")
+    errors = None
+    for start, piece, expected in reader.beside(record, tensor):
+        actual = on_host(piece)
+        exact = not (is_inexact(expected) or is_inexact(actual))
+        if not exact:
+            expected, actual = widened(expected), widened(actual)
+        if actual.dtype == expected.dtype and torch.equal(actual, expected) and _may_stand(record.kind, expected):
+            continue
+        errors = errors or _Errors(record, yardstick(), tolerance)
+        errors.add(start, expected, actual, exact)
+        overwrite(piece, expected)
+    return errors.judgement() if errors else Judgement(None)
+
+
+def _may_stand(kind: str, values: torch.Tensor) -> bool:
+    # Masks hold infinities. A loss, gradient or weight that does is broken, even if it is in both passes.
+    return kind in (INPUT, OUTPUT, BUFFER) or bool(values.isfinite().all())
+
+
+class _Errors:
+    """The errors of one tensor, gathered over its pieces."""
+
+    def __init__(self, record: Record, yardstick: Yardstick, tolerance: Tolerance) -> None:
+        self._record = record
+        self._precision = precision = yardstick.precision
+        default = precision.gradient_rtol if record.kind == GRADIENT else precision.rtol
+        self._rtol = default if tolerance.rtol is None else tolerance.rtol
+        self._atol = tolerance.atol or 0.0
+        noise = precision.eps * yardstick.source
+        self._scale = max(yardstick.scale, noise / default)
+        self._checks_drift = (
+            record.kind == OUTPUT and default > _DRIFT and tolerance == Tolerance() and yardstick.scale > 16 * noise
+        )
+        self._moments = [0.0, 0.0, 0.0]  # sums of error * expected, expected ** 2 and expected ** 4
+        self._closest = 0.0
+        self._count = 0
+        self._worst = ((False, -1.0), "")
+
+    def add(self, start: int, expected: torch.Tensor, actual: torch.Tensor, exact: bool) -> None:
+        same = expected == actual
+        if self._record.kind in (INPUT, BUFFER):  # data may mark what is missing so
+            same |= expected.isnan() & actual.isnan()
+        elif self._record.kind != OUTPUT:
+            same &= expected.isfinite()
+        deviation = (widened(actual) - widened(expected)).masked_fill_(same, 0)
+        error = deviation.abs().nan_to_num_(nan=math.inf, posinf=math.inf)
+        if exact:
+            allowed, wrong = torch.zeros_like(error), ~same
+        else:
+            # Masked elements were left out of the scale, and are judged by their own size. An update is not.
+            own = widened(expected).abs().nan_to_num_(nan=0, posinf=0) * (self._record.kind != WEIGHT)
+            allowed = own.clamp_(min=self._scale).mul_(self._rtol).add_(self._atol)
+            wrong = error > allowed
+        self._closest = max(self._closest, float((error / allowed).nan_to_num_(nan=0).max()))
+        self._count += int(wrong.sum())
+        at = int(error.masked_fill(~wrong, -1).argmax() if wrong.any() else error.argmax())
+        rank = (bool(wrong[at]), float(error[at]))
+        if rank > self._worst[0]:
+            self._worst = (rank, self._describe(start + at, expected[at].item(), actual[at].item(), float(allowed[at])))
+        if self._checks_drift and not (exact or deviation.is_complex()):
+            unit = (expected / self._scale).masked_fill_(~(expected.abs() <= self._scale), 0)
+            terms = (deviation / self._scale * unit, unit**2, unit**4)
+            self._moments = [total + float(term.sum()) for total, term in zip(self._moments, terms)]
+
+    def judgement(self) -> Judgement:
+        if self._count:
+            return Judgement(f"{self._worst[1]}; {self._count} of {math.prod(self._record.shape)} elements differ")
+        product, squares, fourths = self._moments
+        # squares ** 2 / fourths is how many elements carry the sum. Too few, and their rounding does not cancel.
+        if fourths and squares**2 / fourths > (3 * self._precision.eps / _DRIFT) ** 2:
+            drift = product / squares
+            if abs(drift) > _DRIFT:
+                return Judgement(
+                    f"it is off by {drift:+.1%} as a whole, which rounding cannot explain; {self._worst[1]}"
+                )
+        return Judgement(None, self._closest)
+
+    def _describe(self, position: int, expected: complex, actual: complex, allowed: float) -> str:
+        index: list[int] = []
+        for size in reversed(self._record.shape):
+            position, coordinate = divmod(position, size)
+            index.insert(0, coordinate)
+        place = f" at {index}" if index else ""
+        values = f"baseline {expected:.9g}, device {actual:.9g}"
+        error = abs(actual - expected)
+        if not math.isfinite(error):
+            return f"{'NaN' if expected != expected or actual != actual else 'infinity'}{place} ({values})"
+        return f"largest error {error:.3g}{place} ({values}; allowed {allowed:.3g})"

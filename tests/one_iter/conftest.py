@@ -1,0 +1,62 @@
+import json
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+
+from devloader.one_iter.job import Device, Tolerance
+from devloader.one_iter.passes import Ended, environment, run_entry
+from devloader.one_iter.suite import Entry
+from devloader.run.script import Script
+
+PRELUDE = """\
+import random
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.data import DataLoader, Dataset, TensorDataset
+import devloader
+
+device = devloader.detect().device
+ON_DEVICE = device.type != "cpu"
+
+
+def train(model, x=None, loss=lambda out: out.float().square().mean(), optimizer=torch.optim.Adam):
+    model.to(device)
+    optimizer = optimizer(model.parameters(), lr=0.01)
+    loss(model((torch.randn(8, 8) if x is None else x).to(device))).backward()
+    optimizer.step()
+
+
+def mlp(*middle):
+    return nn.Sequential(nn.Linear(8, 16), nn.ReLU(inplace=True), *middle, nn.Linear(16, 16), nn.Tanh(), nn.Linear(16, 4))
+
+
+"""
+
+
+@pytest.fixture(scope="session")
+def pass_server():
+    command = [sys.executable, Path(__file__).with_name("pass_server.py")]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as server:
+        yield server
+
+
+@pytest.fixture
+def one_iter(pass_server, tmp_path):
+    """Compares the CPU with a simulated device on a script, which may use what PRELUDE defines."""
+    log = tmp_path / "output"
+
+    def launch(job, entry):
+        print(json.dumps([job, environment(job, entry), str(tmp_path), str(log)]), file=pass_server.stdin, flush=True)
+        return Ended(int(pass_server.stdout.readline()), log.read_text())
+
+    def run(code, vendor="npu", card=None, **tolerance):
+        (tmp_path / "train.py").write_text(PRELUDE + textwrap.dedent(code))
+        entry = Entry("train.py", Script("train.py"), {}, Tolerance(**tolerance), 60, tmp_path)
+        return run_entry(entry, Device("cpu"), Device(vendor, card, simulated=True), launch)
+
+    return run

@@ -1,0 +1,260 @@
+"""Scripts with no fault, which must agree however they are written."""
+
+import pytest
+import torch
+
+from devloader.one_iter.passes import Verdict
+from devloader.one_iter.report import details
+
+needs_float16 = pytest.mark.skipif(torch.__version__ < "2.3", reason="the simulator has no float16 autocast or scaler")
+
+
+def assert_agrees(result):
+    assert result.verdict is Verdict.AGREE, details(result, "")
+    assert {"loss", "gradient", "updated weight"} <= result.outcome.compared.keys()
+    return result.outcome
+
+
+def test_counts_what_it_compared(one_iter):
+    outcome = assert_agrees(one_iter("train(mlp(nn.BatchNorm1d(16)))"))
+    assert outcome.compared == {"input": 1, "output": 7, "loss": 1, "gradient": 8, "updated weight": 8, "buffer": 3}
+
+
+def test_unseeded_randomness_of_every_kind(one_iter):
+    outcome = assert_agrees(
+        one_iter("""
+        import time
+
+        class Data(Dataset):
+            def __len__(self):
+                return 16
+
+            def __getitem__(self, index):
+                noise = random.random() + np.random.rand() + np.random.default_rng().random() + random.Random().random()
+                return torch.randn(8) + noise + index
+
+        class Noisy(nn.Module):
+            def forward(self, x):
+                keep = torch.empty(len(x), 1, device=x.device).bernoulli_(0.8)
+                x = x * keep + torch.randn_like(x) + torch.rand(16, device=x.device) + random.random() + np.random.rand()
+                x = x[torch.randperm(len(x), device=x.device)] + torch.distributions.Gamma(x.detach().exp(), 1).sample()
+                return torch.dropout(x, 0.5, True) + torch.randn(16, device=x.device, generator=generator)
+
+        torch.manual_seed(time.time_ns())
+        random.seed(time.time())
+        np.random.seed()
+        generator = torch.Generator(device).manual_seed(5)
+        model = mlp(nn.Dropout(inplace=False), Noisy(), nn.AlphaDropout())
+        train(model, next(iter(DataLoader(Data(), 8, shuffle=True, num_workers=2, pin_memory=True))) + torch.rand(8))
+        """)
+    )
+    assert outcome.notes == []
+
+
+def test_a_device_that_draws_more_and_in_another_layout(one_iter):
+    assert_agrees(
+        one_iter("""
+        x = torch.randn(2, 3, 8, 8)
+        if ON_DEVICE:
+            torch.randn(5, device=device)
+            x = x.contiguous(memory_format=torch.channels_last)
+        train(nn.Sequential(nn.Conv2d(3, 4, 3), nn.Dropout(), nn.Dropout2d(), nn.Conv2d(4, 4, 3)), x)
+        """)
+    )
+
+
+def test_weights_and_batches_that_no_seed_reaches(one_iter):
+    outcome = assert_agrees(
+        one_iter("""
+        entropy = random.SystemRandom()
+        model = mlp()
+        model[0].bias.data += entropy.random()
+        rows = [torch.full((8,), entropy.random()) for _ in range(5 + ON_DEVICE)]
+        train(model, next(iter(DataLoader(rows, 8))))
+        """)
+    )
+    assert outcome.notes == [
+        "the loaders' batches were not the same in the two passes, so the baseline's were used in both"
+    ]
+
+
+def test_fused_randomness_is_turned_off_and_reported(one_iter):
+    outcome = assert_agrees(
+        one_iter("""
+        class Net(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.lstm = nn.LSTM(8, 8, num_layers=2, dropout=0.5)
+                self.encoder = nn.TransformerEncoderLayer(8, 2, 16)
+
+            def forward(self, x):
+                return self.encoder(self.lstm(x)[0])
+
+        train(Net(), torch.randn(4, 2, 8))
+        """)
+    )
+    assert [note.split(" happens")[0] for note in outcome.notes] == [
+        "dropout between recurrent layers",
+        "attention dropout",
+    ]
+
+
+def test_odd_models(one_iter):
+    outcome = assert_agrees(
+        one_iter("""
+        import copy, dataclasses
+        from torch.utils.checkpoint import checkpoint
+
+        @dataclasses.dataclass
+        class Out:
+            logits: torch.Tensor
+            extras: dict
+
+        class Net(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.shared, self.frozen, self.unused = nn.Linear(8, 8), nn.Linear(8, 8), nn.Linear(1, 1)
+                self.again = self.shared
+                self.frozen.requires_grad_(False)
+                self.words = nn.Embedding(10, 8, sparse=True)
+                self.block = nn.Sequential(nn.LazyLinear(8), nn.Dropout())
+
+            def forward(self, x):
+                x = self.again(nn.ReLU(inplace=True)(self.shared(self.frozen(x))))
+                x += self.words(torch.arange(8, device=x.device))
+                x = checkpoint(self.shared, self.block(x), use_reentrant=False)
+                x = checkpoint(self.block, x, use_reentrant=True)
+                masked = x.masked_fill(x < 0, -torch.inf)
+                return Out(x, {"best": x.argmax(), "rest": (masked, None, x[:0], x.sum().expand(3), torch.fft.fft(x))})
+
+        model = Net().to(device)
+        with torch.inference_mode():
+            copy.deepcopy(model.shared)(torch.ones(8, device=device))
+        train(model, loss=lambda out: out.logits.square().mean(), optimizer=torch.optim.SGD)
+        """)
+    )
+    assert outcome.compared["gradient"] == 5
+
+
+def test_accumulation_clipping_and_an_empty_first_step(one_iter):
+    outcome = assert_agrees(
+        one_iter("""
+        model = mlp(nn.Dropout()).to(device)
+        optimizer = torch.optim.AdamW(model.parameters())
+        optimizer.step()
+        for number, x in enumerate(DataLoader(torch.randn(64, 8), 4, shuffle=True), 1):
+            try:
+                (model(x.to(device)).square().mean() / 3).backward()
+                if number % 3 == 0:
+                    nn.utils.clip_grad_norm_(model.parameters(), 0.01)
+                    optimizer.step()
+            except BaseException:
+                pass
+        """)
+    )
+    assert outcome.compared["loss"] == 3
+
+
+def test_a_closure_and_no_modules(one_iter):
+    outcome = assert_agrees(
+        one_iter("""
+        weight = torch.randn(8, device=device, requires_grad=True)
+        optimizer = torch.optim.LBFGS([weight], max_iter=3)
+
+        def closure():
+            optimizer.zero_grad()
+            loss = (weight - 1).pow(4).sum()
+            loss.backward()
+            return loss
+
+        optimizer.step(closure)
+        """)
+    )
+    assert outcome.compared["gradient"] == 3
+
+
+def test_a_wrapper_that_only_the_device_has(one_iter):
+    assert_agrees(
+        one_iter("""
+        model = mlp().to(device)
+        if ON_DEVICE:
+            torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+            model = nn.parallel.DistributedDataParallel(model)
+        train(model)
+        """)
+    )
+
+
+@pytest.mark.parametrize("vendor", ["cuda", "npu", "mlu"])
+def test_a_hard_coded_accelerator_gets_a_cpu_baseline(one_iter, vendor):
+    code = """
+        import os, threading
+        if "VENDOR" != "cuda":
+            import torch_VENDOR
+        assert torch.VENDOR.is_available() == ON_DEVICE and (ON_DEVICE or not devloader.settings.mock_cuda())
+        torch.VENDOR.set_device(0)
+        torch.VENDOR.manual_seed_all(7)
+        model = mlp().VENDOR().to("VENDOR:0").to(torch.device("VENDOR", 0))
+        x = torch.randn(8, 8).pin_memory().VENDOR(non_blocking=True) + torch.ones(8, device="VENDOR")
+        stream, moved = torch.VENDOR.Stream(), []
+        with torch.VENDOR.stream(stream):
+            moved.append(torch.ones(8).to("VENDOR"))
+        torch.VENDOR.current_stream().wait_stream(stream)
+        thread = threading.Thread(target=lambda: moved.append(torch.rand(8, device="VENDOR")))
+        thread.start()
+        thread.join()
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        model(x + moved[0] + moved[1]).sum().backward()
+        torch.VENDOR.synchronize()
+        assert x.device.type == device.type
+        optimizer.step()
+    """
+    assert_agrees(one_iter(code.replace("VENDOR", vendor), vendor))
+
+
+SCALED = """
+    model = mlp(nn.LayerNorm(16), nn.Dropout()).to(device)
+    optimizer = torch.optim.Adam(model.parameters())
+    scaler = torch.cuda.amp.GradScaler(init_scale=2.0**40, enabled={enabled})
+    for x in torch.randn(50, 8, 8):
+        optimizer.zero_grad()
+        with {autocast}:
+            loss = F.mse_loss(model(x.to(device)).float(), torch.full((8, 4), {target}, device=device))
+        scaler.scale(loss).backward()
+        scaler.unscale_(optimizer)
+        scaler.step(optimizer)
+        scaler.update()
+"""
+
+
+@needs_float16
+@pytest.mark.parametrize(
+    ("autocast", "enabled", "target"),
+    [
+        ("torch.autocast('cuda')", True, 1.0),
+        ("torch.autocast('cuda')", True, 1000.0),  # overflows at the first scale
+        ("torch.autocast(device.type)", "ON_DEVICE", 1.0),
+        ("torch.cuda.amp.autocast(enabled=ON_DEVICE)", "ON_DEVICE", 1.0),
+        ("torch.autocast('cuda', torch.bfloat16, ON_DEVICE)", False, 1.0),
+    ],
+)
+def test_autocast_and_a_gradient_scaler(one_iter, autocast, enabled, target):
+    outcome = assert_agrees(one_iter(SCALED.format(autocast=autocast, enabled=enabled, target=target), "cuda"))
+    assert outcome.compared["loss"] == 1
+
+
+def test_rounding_noise_passes_where_adam_and_zero_gradients_would_blow_it_up(one_iter):
+    outcome = assert_agrees(
+        one_iter("""
+        def jitter(tensor):
+            return tensor * (1 + 2e-7 * torch.randn_like(tensor))
+
+        model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU(), nn.Conv2d(8, 8, 3), nn.BatchNorm2d(8))
+        pooled = nn.AdaptiveAvgPool2d(1)
+        for layer in model if ON_DEVICE else ():
+            layer.register_forward_hook(lambda _, __, out: out.register_hook(jitter) and jitter(out))
+        target = torch.randn(4, 8, 8, 8).to(device)
+        train(model, torch.randn(4, 3, 12, 12), lambda out: F.mse_loss(out, target) + pooled(out.transpose(0, 1).flatten(1)[None, None]).sum())
+        """)
+    )
+    assert 0 < outcome.closest < 0.5
