@@ -1,0 +1,73 @@
+"""Real limits, for this process and its children alone."""
+
+import ctypes
+import errno
+import os
+import platform
+import resource
+import struct
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+
+_libc = ctypes.CDLL(None, use_errno=True)
+_CLONE_NEWNS, _CLONE_NEWUSER = 0x20000, 0x10000000
+_MS_REC, _MS_PRIVATE = 0x4000, 0x40000
+
+
+def _or_skip(result, what):
+    if result != 0:
+        pytest.skip(f"{what} is not permitted here: {os.strerror(ctypes.get_errno())}")
+
+
+def enter_own_namespaces():
+    """Mounts are private from here on, and root is no longer above the kernel's limits."""
+    user, group = os.getuid(), os.getgid()
+    _or_skip(_libc.unshare(_CLONE_NEWUSER | _CLONE_NEWNS), "a private mount namespace")
+    try:
+        for name, text in [("setgroups", "deny"), ("uid_map", f"0 {user} 1"), ("gid_map", f"0 {group} 1")]:
+            Path("/proc/self", name).write_text(text)
+    except OSError as error:
+        pytest.skip(f"a user namespace is not permitted here: {error}")
+    _or_skip(_libc.mount(None, b"/", None, ctypes.c_ulong(_MS_REC | _MS_PRIVATE), None), "making mounts private")
+
+
+def own_dev_shm(megabytes, full=False):
+    enter_own_namespaces()
+    options = f"size={megabytes}m".encode()
+    _or_skip(_libc.mount(b"tmpfs", b"/dev/shm", b"tmpfs", ctypes.c_ulong(0), options), "mounting a tmpfs")
+    if full:
+        Path("/dev/shm/filler").write_bytes(bytes(megabytes << 20))
+
+
+def refuse_memfd(code=errno.ENOSYS):
+    """As an old kernel or a sandbox does, by a seccomp filter."""
+    number = {"x86_64": 319, "aarch64": 279}.get(platform.machine())
+    if number is None:
+        pytest.skip(f"the number of memfd_create on {platform.machine()} is not listed")
+    load_call, jump_if_equal, answer, fail, allow = 0x20, 0x15, 0x06, 0x50000, 0x7FFF0000
+    steps = [(load_call, 0, 0, 0), (jump_if_equal, 0, 1, number), (answer, 0, 0, fail | code), (answer, 0, 0, allow)]
+    program = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step in steps))
+    no_new_privileges, set_seccomp, filtered = 38, 22, 2
+    _or_skip(_libc.prctl(no_new_privileges, *map(ctypes.c_ulong, (1, 0, 0, 0))), "a seccomp filter")
+    header = struct.pack("HP", len(steps), ctypes.addressof(program))
+    _or_skip(_libc.prctl(set_seccomp, ctypes.c_ulong(filtered), header), "a seccomp filter")
+
+
+def set_limit(kind, soft):
+    resource.setrlimit(kind, (soft, resource.getrlimit(kind)[1]))
+
+
+@contextmanager
+def limit(kind, soft):
+    before = resource.getrlimit(kind)[0]
+    set_limit(kind, soft)
+    try:
+        yield
+    finally:
+        set_limit(kind, before)
+
+
+def address_space():
+    return int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
