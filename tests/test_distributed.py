@@ -1,0 +1,152 @@
+"""Two ranks over gloo on loopback. Run as a module, this file is the job, and prints what each rank saw."""
+
+import json
+import multiprocessing
+import os
+import re
+import socket
+import sys
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.utils.data import DistributedSampler
+
+import devloader
+from devloader.simulator.host import Host
+from tests.support import python
+
+RANKS, SAMPLES = 2, 32
+LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+
+
+class Noise(torch.utils.data.Dataset):
+    def __len__(self):
+        return SAMPLES
+
+    def __getitem__(self, index):
+        return torch.rand(2**16), index  # four of them are large enough to stay in shared memory
+
+
+def two_epochs(loader_class, **options):
+    torch.manual_seed(dist.get_rank())
+    sampler = DistributedSampler(Noise())
+    loader = loader_class(Noise(), 4, sampler=sampler, num_workers=2, persistent_workers=True, **options)
+    epochs = []
+    for epoch in range(2):
+        sampler.set_epoch(epoch)
+        epochs.append(list(loader))
+    return loader, epochs
+
+
+def summary(epochs):
+    return [[(noise.cpu().double().sum().item(), indices.tolist()) for noise, indices in epoch] for epoch in epochs]
+
+
+def shared_by(pids):
+    """The writable shared mappings of these processes, as (device and inode, name), and their sockets' names."""
+    named_sockets = dict(line.split()[6:] for line in lines("/proc/net/unix")[1:] if len(line.split()) == 8)
+    mappings, sockets = set(), set()
+    for pid in pids:
+        fields = (line.split(maxsplit=5) for line in lines(f"/proc/{pid}/maps"))
+        mappings |= {(f"{field[3]} {field[4]}", field[5]) for field in fields if field[1] == "rw-s"}
+        targets = " ".join(os.path.realpath(fd) for fd in Path(f"/proc/{pid}/fd").iterdir())
+        sockets |= {named_sockets[it] for it in re.findall(r"socket:\[(\d+)\]", targets) if it in named_sockets}
+    return {"mappings": sorted(mappings), "sockets": sorted(sockets)}
+
+
+def lines(path):
+    return Path(path).read_text().splitlines()
+
+
+def on_simulated_cards(vendor):
+    cards_named, card = set(), Host.card
+
+    def note_card(host, device):
+        cards_named.add(card(host, device))
+        return card(host, device)
+
+    with devloader.simulate(vendor), mock.patch.object(Host, "card", note_card):
+        getattr(torch, vendor).set_device(dist.get_rank())
+        epochs = two_epochs(devloader.DataLoader, device="auto")[1]
+        two_epochs(devloader.DataLoader, pin_memory=True)
+        devices = {str(tensor.device) for epoch in epochs for batch in epoch for tensor in batch}
+        return {"batches": summary(epochs), "devices": sorted(devices), "cards": sorted(cards_named - {None})}
+
+
+def rank_main(rank, store):
+    dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=RANKS)
+    loader, epochs = two_epochs(devloader.DataLoader, device="auto")
+    seen = {"ours": summary(epochs), "engine": loader.stats().engine}
+    dist.barrier()  # both ranks' memory is alive at once, so the same inode would be the same memory
+    seen.update(shared_by([os.getpid(), *(worker.pid for worker in loader._iterator._workers)]))
+    dist.barrier()
+    seen["torch"] = summary(two_epochs(torch.utils.data.DataLoader)[1])
+    seen.update({vendor: on_simulated_cards(vendor) for vendor in ("cuda", "npu")})
+    gathered = [None] * RANKS
+    dist.all_gather_object(gathered, seen)
+    if rank == 0:
+        print(json.dumps(gathered))
+    dist.destroy_process_group()
+
+
+@pytest.fixture(scope="module")
+def ranks(tmp_path_factory):
+    result = python("-m", __name__, tmp_path_factory.mktemp("job") / "store", env=LOOPBACK)
+    assert result.returncode == 0, result.stderr
+    return json.loads(result.stdout.splitlines()[-1])
+
+
+def test_each_rank_gets_its_own_shard_and_a_new_one_each_epoch(ranks):
+    shards = [[[index for _, batch in epoch for index in batch] for epoch in rank["ours"]] for rank in ranks]
+    for first, second in zip(*shards):
+        assert sorted(first + second) == list(range(SAMPLES))
+    assert all(set(before) != set(after) for before, after in shards)
+
+
+def test_each_rank_gets_the_batches_that_torch_gives(ranks):
+    for rank in ranks:
+        assert rank["engine"] == "devloader"
+        assert rank["ours"] == rank["torch"]
+
+
+def test_ranks_share_no_memory_and_nothing_has_a_name(ranks):
+    first, second = (dict(rank["mappings"]) for rank in ranks)
+    assert not first.keys() & second.keys()
+    for names in first.values(), second.values():
+        assert any(name.startswith("/memfd:") for name in names)
+        assert all(name.endswith("(deleted)") for name in names)
+    assert [rank["sockets"] for rank in ranks] == [[], []]
+
+
+@pytest.mark.parametrize("vendor", ["cuda", "npu"])
+def test_each_rank_uses_its_own_simulated_card_and_no_other(ranks, vendor):
+    for number, rank in enumerate(ranks):
+        assert rank[vendor] == {"batches": rank["torch"], "devices": [f"{vendor}:{number}"], "cards": [number]}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("vendor", ["", "npu"], ids=["cpu", "simulated-npu"])
+def test_the_example_trains_under_torchrun(vendor):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        address = ["--master_addr", "127.0.0.1", "--master_port", free.getsockname()[1]]
+    torchrun = ["-m", "torch.distributed.run", "--nproc_per_node", RANKS, *address]
+    settings = {"DEVLOADER_SIMULATE": vendor, "DEVLOADER_VENDOR": vendor or "cpu"}
+    result = python(*torchrun, "examples/ddp.py", "--backend", "gloo", env={**LOOPBACK, **settings})
+    assert result.returncode == 0, result.stderr
+    for rank in range(RANKS):
+        device = f"{vendor}:{rank}" if vendor else "cpu"
+        first, _, last = map(float, re.findall(rf"rank {rank} on {device}: epoch \d, loss (\S+)", result.stdout))
+        assert last < first
+
+
+if __name__ == "__main__":
+    # Forked, so that torch is imported once.
+    job = [multiprocessing.get_context("fork").Process(target=rank_main, args=(r, sys.argv[1])) for r in range(RANKS)]
+    for process in job:
+        process.start()
+    for process in job:
+        process.join()
+    sys.exit(any(process.exitcode for process in job))
