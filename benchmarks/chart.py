@@ -11,7 +11,7 @@ def draw(races, path, caption):
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(9, 0.72 * len(races) + 0.9), layout="constrained", facecolor="white")
-    figure.suptitle("Samples per second (longer is better)", color=_INK, fontweight="bold", x=0.01, ha="left")
+    figure.suptitle("Samples per second, as a multiple of torch's", color=_INK, fontweight="bold", x=0.01, ha="left")
     figure.supxlabel(caption, color=_FAINT, fontsize=8, x=0.01, ha="left")
     # Rates differ a thousandfold between workloads, so each has a scale of its own.
     for axes, race in zip(figure.subplots(len(races), squeeze=False).flat, races):
@@ -21,7 +21,7 @@ def draw(races, path, caption):
         names = [f"best peer: {it.title}" if it not in (OURS, TORCH) else it.title for it in colours]
         labels = [f"{rate / race.median(TORCH):.1f}x  {name}" for rate, name in zip(rates, names)]
         axes.bar_label(bars, labels, padding=4, fontsize=9, color=_INK)[0].set_fontweight("bold")
-        axes.set(xlim=(0, max(rates) * 1.75), ylim=(2.6, -0.6), xticks=[], yticks=[])
+        axes.set(xlim=(0, max(rates) * 1.7), ylim=(len(rates) - 0.4, -0.6), xticks=[], yticks=[])
         axes.set_ylabel(race.workload.title.replace(", ", "\n"), rotation=0, ha="right", va="center", color=_INK)
         axes.spines[["top", "right", "bottom"]].set_visible(False)
         axes.spines["left"].set_color(_FAINT)

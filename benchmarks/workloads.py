@@ -52,7 +52,7 @@ TARGETS = [
         limit=limits.COPY,
     ),
     Workload("rows", "TensorDataset, 1,024 rows", partial(data.rows, 1024 * 1024), 1024, limit=limits.GATHER),
-    Workload("jpeg", "JPEG decode and resize", partial(data.Jpegs, 1000 * 32), 32, needs=("PIL",)),
+    Workload("jpeg", "JPEGs, decoded and resized", partial(data.Jpegs, 1000 * 32), 32, needs=("PIL",)),
 ]
 
 NEVER_SLOWER = [
