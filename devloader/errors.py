@@ -6,4 +6,4 @@ class DevloaderWarning(UserWarning):
 
 
 class SettingError(ValueError):
-    """An environment variable holds a value that means nothing."""
+    """An environment variable or an option holds a value that cannot be used."""

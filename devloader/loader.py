@@ -77,12 +77,15 @@ class DataLoader(TorchDataLoader[T_co]):
         self.pin_memory_device = pin_memory_device  # type: ignore[assignment]
         self.in_order = in_order
         self._given_device = device is not None
-        self.device = self.device if device is None else device
+        if self._owns_device():
+            self.device = device
+
+    def _owns_device(self) -> bool:
+        # A subclass written for torch's loader may keep a `device` of its own, and move batches its own way.
+        return self._given_device or type(self) is DataLoader
 
     def _get_iterator(self) -> _BaseDataLoaderIter:
-        # A subclass written for torch's loader may keep a `device` of its own, and move batches its own way.
-        is_ours = self._given_device or type(self) is DataLoader
-        return engine.make_iterator(self, self.device if is_ours else None)
+        return engine.make_iterator(self, lambda loader: loader.device if loader._owns_device() else None)
 
     def stats(self) -> Stats:
         """Where this loader's time and memory went, and what looks wrong. Print it, or read it as data."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 from torch.utils.data.dataloader import _BaseDataLoaderIter
@@ -16,9 +17,9 @@ from devloader.monitor import Recorder
 __all__ = ["make_iterator", "recorder_of"]
 
 
-def make_iterator(loader: Any, device: object = None) -> _BaseDataLoaderIter:
-    """An iterator for any of torch's loaders, ours or not."""
-    plan = Plan(loader, device)
+def make_iterator(loader: Any, device_of: Callable[[Any], object] = lambda loader: None) -> _BaseDataLoaderIter:
+    """An iterator for any of torch's loaders, ours or not. `device_of` is asked at each epoch."""
+    plan = Plan(loader, device_of)
     if loader.num_workers == 0:
         return InProcessIterator(loader, plan)
     loader.check_worker_number_rationality()

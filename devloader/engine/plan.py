@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 import weakref
+from collections.abc import Callable
 from time import perf_counter
 from typing import Any
 
@@ -29,17 +30,18 @@ _states: dict[int, LoaderState] = {}
 def state_of(loader: Any) -> LoaderState:
     key = id(loader)  # a subclass need not be hashable
     if key not in _states:
+        weakref.finalize(loader, _states.pop, key, None).atexit = False  # first, in case of an interrupt between
         _states[key] = LoaderState(loader)
-        weakref.finalize(loader, _states.pop, key, None).atexit = False
     return _states[key]
 
 
 class Plan:
     """The settings and vendors' decisions for one epoch. Making it starts no device, so workers can still be forked."""
 
-    def __init__(self, loader: Any, device: object) -> None:
+    def __init__(self, loader: Any, device_of: Callable[[Any], object]) -> None:
         self.began = perf_counter()
-        self.device = device
+        self._device_of = device_of
+        device = device_of(loader)
         self.own_engine = settings.uses_own_engine()
         self.stall_seconds = settings.stall_seconds()
         self.target = None if device is None else vendors.device_target(device)
@@ -49,6 +51,10 @@ class Plan:
             self._pinning = vendors.pin_decision(loader.pin_memory_device)
         else:
             self._pinning = PinDecision(None, "pin_memory is False")
+
+    def renewed(self, loader: Any) -> Plan:
+        """For the next epoch of persistent workers."""
+        return Plan(loader, self._device_of)
 
     def start(self, recorder: Recorder, engine: str, pids: tuple[int, ...], start_method: str | None) -> Delivery:
         """Begin the epoch, on the card that is current now."""

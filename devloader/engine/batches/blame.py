@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import numbers
 import sys
-from collections.abc import Callable, Mapping, Sequence
+import traceback
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
+from torch.utils.data._utils.collate import collate
 
 from devloader.engine.batches.fields import MOST_DEPTH, children, is_array
 
@@ -34,7 +36,7 @@ def _append(error: BaseException, text: str) -> bool:
     return has_message
 
 
-def stopped_early(source: str) -> RuntimeError:
+def stopped_early(source: str = "The dataset, collate_fn or worker_init_fn") -> RuntimeError:
     return RuntimeError(
         f"{source} raised StopIteration, which would end the epoch early without a word. "
         "Look for a next() on an exhausted iterator, and raise another exception there."
@@ -49,9 +51,11 @@ def name_indices(indices: Any) -> str:
     return f"indices [{shown}]" + (f" and {more} more" if more > 0 else "")
 
 
-def name_type(value: Any) -> str:
+def a_type(value: Any) -> str:
+    """Such as "an int" or "a torch.Tensor"."""
     kind = type(value)
-    return kind.__qualname__ if kind.__module__ == "builtins" else f"{kind.__module__}.{kind.__qualname__}"
+    name = kind.__qualname__ if kind.__module__ == "builtins" else f"{kind.__module__}.{kind.__qualname__}"
+    return f"{'an' if name[0] in 'aeiou' else 'a'} {name}"
 
 
 def find_unpicklable(value: Any, path: str, dump: Callable[[Any], object]) -> tuple[str, Any] | None:
@@ -77,31 +81,50 @@ def find_unpicklable(value: Any, path: str, dump: Callable[[Any], object]) -> tu
     return path, value
 
 
-def find_mismatch(samples: Sequence[Any], name: Callable[[int], str], path: str = "sample") -> str | None:
-    """Why `samples` cannot be stacked, if that shows in their structure. `name` says which one is at a position."""
-    first = samples[0]
-    for position, sample in enumerate(samples):
-        if (difference := _difference(first, sample)) is not None:
-            return f"{path} {difference[0]} at {name(0)}, but {difference[1]} at {name(position)}."
-    if isinstance(first, Mapping):
-        columns = [(f"[{key!r}]", [sample[key] for sample in samples]) for key in first]
-    elif isinstance(first, (list, tuple)):
-        columns = [(step, list(column)) for (step, _), column in zip(children(first), zip(*samples))]
-    elif _kind(first) in ("array", "number", "text"):
+def explain_collation(error: Exception, name: Callable[[int, int], str]) -> str | None:
+    """Which field of which samples torch's `collate` failed on, if the error came from there.
+
+    `name` says which sample is at a position, given that and the number of samples.
+    """
+    frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
+    arguments = next((frame.f_locals for frame in frames if frame.f_code is collate.__code__), None)
+    if arguments is None:
         return None
-    else:
-        return f"{path} is {_describe(first)} at {name(0)}, which the default collate_fn cannot stack."
-    return next(filter(None, (find_mismatch(column, name, path + step) for step, column in columns)), None)
+    samples, path, count = arguments["batch"], "sample", len(arguments["batch"])
+
+    def fails(column: list[Any]) -> bool:
+        try:
+            collate(column, collate_fn_map=arguments["collate_fn_map"])
+        except Exception:
+            return True
+        return False
+
+    for _ in range(MOST_DEPTH):
+        first = samples[0]
+        for position, sample in enumerate(samples):
+            if (difference := _difference(first, sample)) is not None and fails([first, sample]):
+                return f"{path} {difference[0]} at {name(0, count)}, but {difference[1]} at {name(position, count)}."
+        if isinstance(first, Mapping):
+            columns = [(f"[{key!r}]", [sample[key] for sample in samples]) for key in first]
+        elif isinstance(first, (list, tuple)):
+            columns = [(step, list(column)) for (step, _), column in zip(children(first), zip(*samples))]
+        elif fails([first]):
+            return f"{path} is {_describe(first)} at {name(0, count)}, which the default collate_fn cannot stack."
+        else:
+            return f"{path} cannot be stacked."
+        step, samples = next((step, column) for step, column in columns if fails(column))
+        path += step
+    return None
 
 
 def _difference(first: Any, other: Any) -> tuple[str, str] | None:
     kind = _kind(first)
-    if kind == "text":  # torch lists whatever follows a string
-        return None
     if kind != _kind(other):
         return f"is {_describe(first)}", f"is {_describe(other)}"
     if kind == "array" and tuple(first.shape) != tuple(other.shape):
         return f"has shape {list(first.shape)}", f"shape {list(other.shape)}"
+    if kind == "array" and first.dtype != other.dtype:
+        return f"has dtype {first.dtype}", f"dtype {other.dtype}"
     if kind == "sequence" and len(first) != len(other):
         return f"has {len(first)} items", f"{len(other)} items"
     if kind == "mapping":
@@ -124,4 +147,5 @@ def _kind(value: Any) -> object:
 def _describe(value: Any) -> str:
     if value is None:
         return "None"
-    return f"a {name_type(value)}" + (f" of shape {list(value.shape)}" if _kind(value) == "array" else "")
+    details = f" of shape {list(value.shape)} and dtype {value.dtype}" if _kind(value) == "array" else ""
+    return a_type(value) + details

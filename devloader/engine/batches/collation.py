@@ -53,15 +53,16 @@ class Collator:
 
     def leaf_functions(self) -> dict[Any, Callable[..., Any]]:
         """torch's `default_collate_fn_map` with ours in the place of its own. The user's entries stay."""
+        # By identity, as the user's may not be hashable.
         ours = {
-            torch_collate.collate_tensor_fn: self._stack_tensors,
-            torch_collate.collate_numpy_array_fn: self._stack_arrays,
+            id(torch_collate.collate_tensor_fn): self._stack_tensors,
+            id(torch_collate.collate_numpy_array_fn): self._stack_arrays,
         }
         if HAS_NUMPY:
             for name in ("collate_int_fn", "collate_float_fn", "collate_numpy_scalar_fn"):
                 theirs = getattr(torch_collate, name)
-                ours[theirs] = functools.partial(self._stack_numbers, theirs)
-        return {kind: ours.get(theirs, theirs) for kind, theirs in torch_collate.default_collate_fn_map.items()}
+                ours[id(theirs)] = functools.partial(self._stack_numbers, theirs)
+        return {kind: ours.get(id(theirs), theirs) for kind, theirs in torch_collate.default_collate_fn_map.items()}
 
     def can_gather(self, dataset: Any) -> bool:
         """Whether collating rows of `dataset` comes to one `index_select` on each of its tensors."""
@@ -69,6 +70,7 @@ class Collator:
         return (
             type(dataset) is TensorDataset
             and getattr(stacker, "__func__", stacker) in (torch_collate.collate_tensor_fn, Collator._stack_tensors)
+            and not any(isinstance((), kind) for kind in torch_collate.default_collate_fn_map)
             and all(
                 isinstance(tensor, Tensor)
                 and is_plain(tensor)
@@ -140,7 +142,8 @@ class Collator:
         )
 
     def _stack_numbers(self, theirs: Callable[..., Any], batch: Sequence[Any], *, collate_fn_map: Any = None) -> Any:
-        if len(batch) >= _FEWEST_NUMBERS and len(set(map(type, batch))) == 1 and not _active_modes():
+        is_long_list = len(batch) >= _FEWEST_NUMBERS and type(batch) in (list, tuple)
+        if is_long_list and len(set(map(type, batch))) == 1 and not _active_modes():
             dtype = _number_dtypes().get(type(batch[0]))
             if dtype is not None:
                 with suppress(OverflowError, TypeError):

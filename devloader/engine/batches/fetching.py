@@ -51,18 +51,14 @@ class Fetcher:
         self.dataset = theirs.dataset
         self.seconds = (0.0, 0.0)  # that the last batch took to load and to collate
         self._index: Any = None
-        self._collator = collator
         self._progress = progress
         self._batched = theirs.auto_collation
         self._map_style = isinstance(theirs, _MapDatasetFetcher)
         self._by_index = self._map_style and self._batched
-        self._collates_by_default = theirs.collate_fn is default_collate
+        collates_by_default = theirs.collate_fn is default_collate
         self._collate = theirs.collate_fn
-        if self._collates_by_default:
+        if collates_by_default:
             self._collate = functools.partial(torch_collate.collate, collate_fn_map=collator.leaf_functions())
-        if around_collate is not None:
-            self._collate = functools.partial(around_collate, self._collate)
-        self._gather = functools.partial(around_collate, self._gather_rows) if around_collate else self._gather_rows
         theirs.collate_fn = _unchanged
         self._load_whole = theirs.fetch
 
@@ -73,14 +69,19 @@ class Fetcher:
             self._subsets.append(self._source)
             self._source = self._source.dataset
         self._one_by_one = self._by_index and not getattr(self._source, "__getitems__", None)
-        self._gathers = self._by_index and self._collates_by_default and collator.can_gather(self._source)
+        self._gather: Callable[[Any], Any] | None = None
+        if self._by_index and collates_by_default and collator.can_gather(self._source):
+            self._gather = functools.partial(collator.gather, self._source)
+        if around_collate is not None:
+            self._collate = functools.partial(around_collate, self._collate)
+            self._gather = self._gather and functools.partial(around_collate, self._gather)
 
     def fetch(self, index: Any) -> Any:
         progress, self._index = self._progress, index
         progress[0] = WHOLE_BATCH
         began = perf_counter()
         try:
-            if self._gathers and type(index) is list and (batch := self._gather(index)) is not None:
+            if self._gather and type(index) is list and (batch := self._gather(self._translate(index))) is not None:
                 loaded = began
             else:
                 samples = self._load(index) if self._one_by_one else self._load_whole(index)
@@ -89,7 +90,7 @@ class Fetcher:
                 batch = self._collate(samples)
         except Exception as error:
             if self._map_style or not isinstance(error, StopIteration):
-                self._blame(error, index, samples if progress[0] == COLLATING else None)
+                self._blame(error, index)
             raise
         self.seconds = (loaded - began, perf_counter() - loaded)
         progress[0] = IDLE
@@ -105,25 +106,19 @@ class Fetcher:
             samples.append(dataset[index])
         return samples
 
-    def _gather_rows(self, indices: list[Any]) -> Any:
-        return self._collator.gather(self._source, self._translate(indices))
-
     def _translate(self, indices: Any) -> Any:
         for subset in self._subsets:
             indices = list(map(subset.indices.__getitem__, indices))
         return indices
 
-    def _blame(self, error: Exception, index: Any, samples: Any) -> None:
-        def name(position: int) -> str:
-            return f"index {index[position]!r:.80}" if self._map_style else f"position {position} of the batch"
+    def _blame(self, error: Exception, index: Any) -> None:
+        def name(position: int, count: int) -> str:
+            is_known = self._by_index and count == len(index)  # a collate_fn may have dropped some
+            return f"index {index[position]!r:.80}" if is_known else f"position {position} of the batch"
 
-        mismatch = None
-        if self._collates_by_default and samples is not None:
+        if self._progress[0] == COLLATING:
             with suppress(Exception):  # samples too odd to explain must not hide the error
-                mismatch = blame.find_mismatch(samples, name)
-        if mismatch:
-            blame.extend_message(
-                error, f"{mismatch} Make the samples alike, or pass a collate_fn that pads or lists them."
-            )
-        else:
-            blame.add_note(error, f"Raised while loading {self.describe()}.")
+                if mismatch := blame.explain_collation(error, name):
+                    remedy = "Make the samples alike, or pass a collate_fn that pads or lists them."
+                    blame.extend_message(error, f"{mismatch} {remedy}")
+        blame.add_note(error, f"Raised while loading {self.describe()}.")

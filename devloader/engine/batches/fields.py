@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import copyreg
 import sys
+from collections import UserDict
 from collections.abc import Iterator, Mapping
 from types import ModuleType
 from typing import Any
@@ -11,7 +13,8 @@ import torch
 
 from devloader.monitor import Field
 
-_ATOMS = (str, bytes, int, float, complex, type(None), torch.Tensor, type, ModuleType)
+SCALARS = frozenset({str, bytes, int, float, bool, complex, type(None)})
+_ATOMS = (*SCALARS, torch.Tensor, type, ModuleType)
 # Levels that are looked into. It also ends the search of a batch that contains itself.
 MOST_DEPTH = 8
 
@@ -31,37 +34,31 @@ def children(value: Any) -> Iterator[tuple[str, Any]]:
 
 
 def attributes(value: Any) -> dict[str, Any]:
-    slots = getattr(value, "__slots__", ())
-    names = [slots] if isinstance(slots, str) else [*slots, *getattr(value, "__dataclass_fields__", ())]
-    found = {name: getattr(value, name) for name in names if not name.startswith("__") and hasattr(value, name)}
-    return {**found, **getattr(value, "__dict__", {})}
+    slots = copyreg._slotnames(type(value))  # type: ignore[attr-defined]
+    return {**{name: getattr(value, name) for name in slots if hasattr(value, name)}, **getattr(value, "__dict__", {})}
 
 
 def is_array(value: Any) -> bool:
     return isinstance(value, getattr(sys.modules.get("numpy"), "ndarray", ()))
 
 
-def measure(batch: Any, depth: int = 0) -> int:
-    """The bytes in the tensors and arrays of `batch`. Quick, as it runs on every batch: containers only."""
-    if isinstance(batch, torch.Tensor):
-        return batch.numel() * batch.element_size()
-    if type(batch) is dict:
-        batch = batch.values()
-    elif isinstance(batch, (list, tuple)):
-        if len(batch) > 8 and type(batch[0]) in _ATOMS[:3] and type(batch[-1]) is type(batch[0]):
-            return 0
-    elif isinstance(batch, _ATOMS):
-        return 0
-    elif is_array(batch):
-        return int(batch.nbytes)
-    elif isinstance(batch, Mapping):
-        batch = batch.values()
-    else:
-        return 0
-    total = 0
-    if depth < MOST_DEPTH:
-        for child in batch:
-            total += child.numel() * child.element_size() if type(child) is torch.Tensor else measure(child, depth + 1)
+def measure(batch: Any) -> int:
+    """The bytes in the tensors and arrays of `batch`. Quick, as it runs on every batch: it opens only containers."""
+    total, pending, seen = 0, [batch], set()
+    for value in pending:
+        if isinstance(value, torch.Tensor):
+            total += value.numel() * value.element_size()
+        elif type(value) in SCALARS or id(value) in seen:
+            continue
+        elif isinstance(value, (list, tuple)):
+            if value and not (type(value[0]) in SCALARS and len(value) > 8 and type(value[-1]) is type(value[0])):
+                pending += value
+            seen.add(id(value))
+        elif isinstance(value, (dict, UserDict)):
+            pending += value.values()
+            seen.add(id(value))
+        elif is_array(value):
+            total += value.nbytes
     return total
 
 

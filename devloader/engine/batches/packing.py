@@ -16,6 +16,7 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 from torch.utils.data._utils import HAS_NUMPY
 
 from devloader.engine.batches import blame
@@ -58,6 +59,8 @@ class Space(Protocol):
 
     def start_of(self, storage: torch.UntypedStorage) -> int | None: ...
 
+    def is_worth_sharing(self, storage: torch.UntypedStorage) -> bool: ...
+
 
 def aligned(nbytes: int) -> int:
     return -(-nbytes // _ALIGNMENT) * _ALIGNMENT
@@ -74,7 +77,7 @@ def pack(batch: Any, space: Space) -> Packed:
         if found := blame.find_unpicklable(batch, "batch", lambda value: _Packer(io.BytesIO()).dump(value)):
             blame.extend_message(
                 error,
-                f"{found[0]} is a {blame.name_type(found[1])}, which cannot be sent from a worker. "
+                f"{found[0]} is {blame.a_type(found[1])}, which cannot be sent from a worker. "
                 "Leave it out of the batch, convert it to plain data, or set num_workers=0.",
             )
         raise
@@ -111,7 +114,7 @@ class _Packer(ForkingPickler):
         if value is leaf:
             return NotImplemented
         if HAS_NUMPY and kind is np.ndarray and value.dtype.kind in "biufc":
-            if not (value.size and value.dtype.isbuiltin == 1):
+            if not (value.size and value.dtype.isnative and value.dtype.metadata is None):
                 return NotImplemented
             self._arrays.append((len(self.leaves), value))
             return self._new_leaf()
@@ -153,9 +156,10 @@ class _Packer(ForkingPickler):
         self.plain = False
         if not tensor.is_cpu or tensor.layout is not torch.strided or tensor.is_nested:
             return NotImplemented
-        if type(tensor) is Tensor and (tensor.is_conj() or tensor.is_neg()):  # torch's reducer drops these bits
-            resolved = tensor.detach().resolve_conj().resolve_neg().requires_grad_(tensor.requires_grad)
-            return _same, (resolved,)
+        # torch's reducer for these two classes drops the lazy bits.
+        if type(tensor) in (Tensor, Parameter) and tensor.is_leaf and (tensor.is_conj() or tensor.is_neg()):
+            rebuild = Parameter if type(tensor) is Parameter else _with_requires_grad
+            return rebuild, (tensor.detach().resolve_conj().resolve_neg(), tensor.requires_grad)
         if tensor.data_ptr():  # a wrapper subclass has no memory of its own
             storage = tensor.untyped_storage()
             self._group(storage).is_window |= storage.nbytes() > 2 * tensor.numel() * tensor.element_size() + _SLACK
@@ -180,7 +184,7 @@ class _Packer(ForkingPickler):
     def _place_group(self, group: _Group, space: Space) -> None:
         storage, tensors = group.storage, group.tensors
         start = space.start_of(storage)
-        if start is None and (group.is_window or storage.is_shared()):
+        if start is None and (storage.is_shared() or (group.is_window and space.is_worth_sharing(storage))):
             # torch moves the storage to shared memory once, and later batches that use it cost no copy.
             self._place_views(group, storage, [0] * len(tensors))
         elif len(tensors) == 1 and not group.whole:
@@ -236,13 +240,15 @@ def _layout(tensor: Tensor) -> tuple[int, tuple[int, ...], tuple[int, ...]]:
     return DTYPE_CODES[tensor.dtype], tuple(tensor.shape), tensor.stride()
 
 
-def _same(value: Any) -> Any:
-    return value
+def _with_requires_grad(tensor: Tensor, requires_grad: bool) -> Tensor:
+    return tensor.requires_grad_(requires_grad)
 
 
 def _is_inert(value: Any) -> bool:
     """Whether unpickling only stores what `value` holds, and `device=` would move all of it."""
-    if isinstance(value, _INERT[:3]) or type(value) in _INERT or type(value).__module__.startswith("numpy"):
+    if isinstance(value, _INERT[:3]) or type(value) in _INERT:
         return True
+    if type(value).__module__.startswith("numpy"):
+        return not getattr(getattr(value, "dtype", None), "hasobject", False)
     is_record = dataclasses.is_dataclass(value) or (isinstance(value, tuple) and hasattr(value, "_fields"))
     return is_record and not hasattr(value, "to")

@@ -12,9 +12,9 @@ from typing import Any
 
 from torch import Tensor
 
-from devloader.engine.batches.fields import attributes
+from devloader.engine.batches.fields import SCALARS, attributes
 
-_ATOMS = frozenset({str, bytes, int, float, bool, complex, type(None)})
+_CONTAINERS = (Mapping, list, tuple, set, frozenset, collections.deque, collections.UserList)
 
 
 def map_tensors(
@@ -33,7 +33,7 @@ def map_tensors(
 
     def visit(value: Any) -> Any:
         kind = type(value)
-        if kind in _ATOMS:
+        if kind in SCALARS:
             return value
         if id(value) not in done:
             done[id(value)] = (value, value)  # where a cycle ends
@@ -48,21 +48,22 @@ def map_tensors(
     def rebuild(value: Any, kind: Any) -> Any:
         if kind not in (dict, list, tuple) and callable(getattr(kind, hook, None)):
             return delegate(value)
-        if isinstance(value, Mapping):
-            items = changed(value.values())
-        elif isinstance(value, (list, tuple, set, frozenset, collections.deque, collections.UserList)):
-            items = changed(value)
+        if isinstance(value, _CONTAINERS):
+            items = changed(value.values() if isinstance(value, Mapping) else value)
+            if items is None:
+                return value
+            if kind not in (dict, list, tuple):
+                before_rebuilding()  # the container's own code may read the tensors
+            try:
+                return _with_items(value, items)
+            except TypeError:  # it cannot be made from its items, but it keeps them somewhere
+                if not attributes(value):
+                    raise
         elif isinstance(value, ModuleType) or (callable(value) and not dataclasses.is_dataclass(kind)):
             return value
-        else:
-            fields = attributes(value)
-            items = changed(fields.values())
-            return value if items is None else _with_attributes(value, zip(fields, items))
-        if items is None:
-            return value
-        if kind not in (dict, list, tuple):
-            before_rebuilding()  # the container's own code may read the tensors
-        return _with_items(value, items)
+        fields = attributes(value)
+        items = changed(fields.values())
+        return value if items is None else _with_attributes(value, zip(fields, items))
 
     try:
         return visit(batch)

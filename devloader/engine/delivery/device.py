@@ -70,7 +70,7 @@ class DeviceDelivery(BlockingDeviceDelivery):
         block = reply.block
         if block is None or not (reply.packed.plain and self._registers):
             return super().begin_reply(reply)
-        self._registers = block.register(self._card.register, self._card.unregister)
+        self._registers = block.register(self._card)
         if not self._registers:
             return super().begin_reply(reply)
         unpacker = _DeviceUnpacker(block.mapping, self._card.device)
@@ -90,11 +90,11 @@ class DeviceDelivery(BlockingDeviceDelivery):
 
     def begin(self, batch: Any) -> Finish:
         copies = self._copier.start()
-        pinned: dict[int, Tensor] = {}
+        pinned: dict[int, tuple[Tensor, Tensor]] = {}  # with the original, which keeps its id from being reused
 
         def pin(tensor: Tensor) -> Tensor:
             if is_plain(tensor) and is_dense(tensor):
-                pinned[id(tensor)] = copies.pinned(tensor)
+                pinned[id(tensor)] = (tensor, copies.pinned(tensor))
             return tensor
 
         with self._card.current():
@@ -104,10 +104,9 @@ class DeviceDelivery(BlockingDeviceDelivery):
             device = self._card.device
             copies.wait()
             with self._card.current(), self._runtime.stream(self._side):
-                moved = {key: tensor.to(device, non_blocking=True) for key, tensor in pinned.items()}
+                moved = {key: twin.to(device, non_blocking=True) for key, (_, twin) in pinned.items()}
                 event = self._runtime.Event()
                 event.record(self._side)
-            pinned.clear()
             self._hand_over(event, list(moved.values()))
 
             def move(tensor: Tensor) -> Tensor:

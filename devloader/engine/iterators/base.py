@@ -41,6 +41,8 @@ class Iterator(_BaseDataLoaderIter):
         pids = tuple(worker.pid for worker in getattr(self, "_workers", ()))
         self._delivery = self._plan.start(self._recorder, engine, pids, start_method)
         self._in_epoch = True
+        kind = "MultiProcessing" if pids else "SingleProcess"  # trace tools look for torch's names
+        self._profile_name = f"enumerate(DataLoader)#_{kind}DataLoaderIter.__next__"
 
     def _end_epoch(self) -> None:
         if self._in_epoch:

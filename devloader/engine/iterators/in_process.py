@@ -40,11 +40,11 @@ class InProcessIterator(Iterator, _SingleProcessDataLoaderIter):
         index = stop = None
         try:
             index = self._next_index()  # type: ignore[no-untyped-call]
-            stop = self._plan.own_engine and self._dataset_kind == _DatasetKind.Map
+            stop = self._dataset_kind == _DatasetKind.Map
             batch = fetcher.fetch(index)
         except StopIteration as error:
             if stop:
-                raise blame.stopped_early("The dataset or collate_fn") from error
+                raise blame.stopped_early() from error
             self._end_epoch()
             watch.close()
             raise

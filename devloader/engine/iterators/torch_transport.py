@@ -9,6 +9,7 @@ from typing import Any
 
 from torch.utils.data.dataloader import _MultiProcessingDataLoaderIter
 
+from devloader.engine.batches import blame
 from devloader.engine.batches.fields import measure
 from devloader.engine.iterators.base import Iterator, LoaderView
 from devloader.engine.plan import Plan
@@ -23,7 +24,7 @@ class TorchTransportIterator(Iterator, _MultiProcessingDataLoaderIter):
     def _reset(self, loader: Any, first_iter: bool = False) -> None:
         if not first_iter:
             self._end_epoch()
-            self._plan = Plan(loader, self._plan.device)
+            self._plan = self._plan.renewed(loader)
         super()._reset(loader, first_iter)
         self._start_epoch("torch", (loader.multiprocessing_context or multiprocessing).get_start_method())
 
@@ -38,6 +39,12 @@ class TorchTransportIterator(Iterator, _MultiProcessingDataLoaderIter):
         batch = self._deliver(batch, nbytes)
         self._record(batch, None, asked, 0.0, 0.0, perf_counter() - arrived, nbytes)
         return batch
+
+    def _process_data(self, *args: Any) -> Any:
+        try:
+            return super()._process_data(*args)  # type: ignore[no-untyped-call]
+        except StopIteration as error:
+            raise blame.stopped_early() from error
 
     def _shutdown_workers(self) -> None:
         if self._pid == os.getpid() and hasattr(self, "_workers_status"):

@@ -19,7 +19,7 @@ from devloader.engine.batches.fetching import describe_progress
 from devloader.engine.iterators.base import Iterator, LoaderView
 from devloader.engine.memory import arena
 from devloader.engine.plan import Plan
-from devloader.engine.transport import diagnosis
+from devloader.engine.transport import diagnosis, protocol
 from devloader.engine.transport.crew import Crew, WorkerLost
 from devloader.engine.transport.reply import Reply
 from devloader.monitor import Activity, describe_wait
@@ -48,7 +48,10 @@ class WorkerIterator(Iterator, _MultiProcessingDataLoaderIter):
         try:
             super().__init__(LoaderView(loader, multiprocessing_context=crew))
         except BaseException:
-            self._shutdown_workers()
+            try:
+                crew.started()
+            finally:
+                self._shutdown_workers()
             raise
 
     def _reset(self, loader: Any, first_iter: bool = False) -> None:
@@ -58,7 +61,7 @@ class WorkerIterator(Iterator, _MultiProcessingDataLoaderIter):
             self._unwatch_workers()
             super()._reset(loader, first_iter)
         else:
-            self._plan = Plan(loader, self._plan.device)
+            self._plan = self._plan.renewed(loader)
             if not self._resume(loader):
                 self._shutdown_workers()
                 self._hire(loader)
@@ -78,7 +81,6 @@ class WorkerIterator(Iterator, _MultiProcessingDataLoaderIter):
             super()._reset(loader)
         except _Interrupted:
             return False
-        crew.discard_arrived()
         return True
 
     def _next_data(self) -> Any:
@@ -121,7 +123,7 @@ class WorkerIterator(Iterator, _MultiProcessingDataLoaderIter):
             try:
                 batch.reraise()
             except StopIteration as error:
-                raise blame.stopped_early("The dataset, collate_fn or worker_init_fn") from error
+                raise blame.stopped_early() from error
         return batch
 
     def _begin(self, reply: Reply) -> None:
@@ -141,8 +143,8 @@ class WorkerIterator(Iterator, _MultiProcessingDataLoaderIter):
         else:
             upcoming = next(iter(crew.arrived.values()), None)
         if upcoming is not None:
-            # Tensors made in inference mode could not be trained on, and the next call may come from outside it.
-            with torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext():
+            # The next call may come from outside this no_grad or inference mode. This turns both off.
+            with nullcontext() if torch.is_grad_enabled() else torch.inference_mode(False):
                 self._begin(upcoming)
 
     def _start_waiting(self, now: float) -> None:
@@ -171,7 +173,9 @@ class WorkerIterator(Iterator, _MultiProcessingDataLoaderIter):
         else:
             failure = diagnosis.explain_loss(link, self._describe, self._crew.start_method, self._memory_kills)
         resuming = self._failure is not None
-        interrupted = self._interrupted or diagnosis.was_interrupted(link)
+        interrupted = (
+            self._interrupted or diagnosis.was_interrupted(link) or link.status()[protocol.STAGE] == protocol.STARTING
+        )
         self._failure = failure
         self._shutdown_workers()
         return _Interrupted() if resuming and interrupted else RuntimeError(failure)

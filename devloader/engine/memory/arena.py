@@ -37,8 +37,8 @@ class Arena:
         """Keep blocks for as long as `user` lives."""
         self._most_open = os.sysconf("SC_OPEN_MAX") // 4
         if id(user) not in self._users:
+            weakref.finalize(user, self._leave, id(user)).atexit = False  # first, in case of an interrupt between
             self._users.add(id(user))
-            weakref.finalize(user, self._leave, id(user)).atexit = False
 
     def lend(self, nbytes: int) -> Block | None:
         """The free block that best fits a batch of about `nbytes`. Given none, a worker makes its own."""

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import os
 import weakref
-from collections.abc import Callable
+from contextlib import suppress
 from typing import ClassVar, Protocol
 
 from devloader.engine.memory.system import Descriptor, Mapping, closed_on_fork, memory_file, whole_pages
+from devloader.vendors import Card
 
 
 class Borrower(Protocol):
@@ -26,6 +27,7 @@ class Block:
         self.roomy_trips = 0  # batches in a row that filled less than half of it
         self.borrowers: weakref.WeakSet[Borrower] = weakref.WeakSet()  # the workers that have the file open
         self._populated = 0
+        self._driver: object = None
         self._unregister: weakref.finalize[..., Block] | None = None
         self.open.add(self)
         closed_on_fork.add(self)
@@ -53,11 +55,14 @@ class Block:
         self.mapping.populate(self.file, self._populated, stop)
         self._populated = stop
 
-    def register(self, register: Callable[[int, int], bool], unregister: Callable[[int], None]) -> bool:
-        """Have a driver page-lock the block, until it grows or closes. False if the driver declines."""
-        if self._unregister is None and register(self.mapping.address, self.size):
+    def register(self, card: Card) -> bool:
+        """Have the card's driver page-lock the block, until it grows or closes. False if the driver declines."""
+        if self._driver is not card.driver:
+            self.unregister()
+        if self._unregister is None and card.register(self.mapping.address, self.size):
+            self._driver = card.driver
             # The finalizer holds the mapping, which must outlast the registration.
-            self._unregister = weakref.finalize(self, _unregister, unregister, self.mapping, os.getpid())
+            self._unregister = weakref.finalize(self, _unregister, card, self.mapping, os.getpid())
             self._unregister.atexit = False
         return self._unregister is not None
 
@@ -72,8 +77,9 @@ class Block:
         self.file.close()
         vars(self).pop("mapping", None)
         self.open.discard(self)
-        while self.borrowers:
-            self.borrowers.pop().forget(self.id)
+        for borrower in list(self.borrowers):
+            borrower.forget(self.id)
+        self.borrowers.clear()
 
     def _cover(self, size: int) -> None:
         if not self.size or size > self.mapping.size:
@@ -83,6 +89,7 @@ class Block:
         self.size = size
 
 
-def _unregister(unregister: Callable[[int], None], mapping: Mapping, pid: int) -> None:
+def _unregister(card: Card, mapping: Mapping, pid: int) -> None:
     if os.getpid() == pid:
-        unregister(mapping.address)
+        with suppress(Exception):  # clean-up must go on when the driver has failed or gone
+            card.unregister(mapping.address)

@@ -5,13 +5,14 @@ from __future__ import annotations
 import collections
 import mmap
 import os
+import threading
 import weakref
 from typing import NamedTuple
 
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from devloader.engine.memory.block import Block
-from devloader.engine.memory.system import Mapping, advise
+from devloader.engine.memory.system import Mapping, advise, on_fork
 
 
 class View(NamedTuple):
@@ -23,8 +24,23 @@ class View(NamedTuple):
     buffer: weakref.ref[memoryview]  # dies with the storage, or sooner if `share_memory_` moves the storage
 
 
-# Retired mapping -> a shared mapping of the same file, the only way to free pages once the descriptor is closed.
-_shared_twins: weakref.WeakKeyDictionary[Mapping, Mapping] = weakref.WeakKeyDictionary()
+class _Twin:
+    """A shared mapping of a retired block's file: the only way to free its pages once the descriptor is closed."""
+
+    def __init__(self, mapping: Mapping) -> None:
+        self.mapping = mapping
+        self.children: set[int] = set()  # that may still read a tensor which has died here
+        self.dead: list[tuple[int, int]] = []
+
+    def free_dead(self) -> None:
+        while self.dead and not self.children:
+            start, nbytes = self.dead.pop()
+            advise(self.mapping.address + start, nbytes, mmap.MADV_REMOVE)
+
+
+_twins: weakref.WeakKeyDictionary[Mapping, _Twin] = weakref.WeakKeyDictionary()
+# `forking.child` stands for the workers that this thread is about to fork. Nothing tells when any other child ends.
+forking = threading.local()
 # Views whose storage has moved elsewhere. A NumPy array made before the move still points into the block.
 _moved: collections.deque[tuple[Mapping, View]] = collections.deque()
 
@@ -35,14 +51,14 @@ def retire(block: Block, views: list[View]) -> None:
     try:
         # Private, so that after a fork neither side sees the other's writes.
         mapping.make_private(block.file)
-        _shared_twins[mapping] = Mapping(block.file, mapping.size)
+        _twins[mapping] = _Twin(Mapping(block.file, mapping.size))
         end = 0
         for view in live:
             _free(mapping, end, view.start - end)
             end = view.start + view.nbytes
         os.ftruncate(block.file.fd, end)
         if len(live) < 2:
-            del _shared_twins[mapping]
+            del _twins[mapping]
     except OSError:  # out of address space: the batch is safe, and its pages go all at once
         pass
     finally:
@@ -56,7 +72,24 @@ def retire(block: Block, views: list[View]) -> None:
 
 def keep_pages_for_child() -> None:
     """Before a fork. Freeing a page of the file would also take it from under the child's copy of the tensor."""
-    _shared_twins.clear()
+    if (child := getattr(forking, "child", None)) is None:
+        _twins.clear()
+    for twin in list(_twins.values()):
+        twin.children.add(id(child))
+
+
+def child_gone(child: object) -> None:
+    for twin in list(_twins.values()):
+        twin.children.discard(id(child))
+        twin.free_dead()
+
+
+def _forget_in_child() -> None:
+    _twins.clear()
+    forking.child = None
+
+
+on_fork(after_in_child=_forget_in_child)
 
 
 def release_moved(most: int | None = None) -> None:
@@ -73,6 +106,7 @@ def _release(mapping: Mapping, view: View) -> None:
 
 
 def _free(mapping: Mapping, start: int, nbytes: int) -> None:
-    if (twin := _shared_twins.get(mapping)) is not None:
-        advise(twin.address + start, nbytes, mmap.MADV_REMOVE)
+    if (twin := _twins.get(mapping)) is not None:
+        twin.dead.append((start, nbytes))
+        twin.free_dead()
     advise(mapping.address + start, nbytes, mmap.MADV_DONTNEED)  # the pages that the user wrote to

@@ -61,7 +61,7 @@ def _checked(result: int) -> int:
 
 
 class Descriptor:
-    """A file descriptor that closes with its last reference, so that an interrupt at any point leaks none."""
+    """A file descriptor that closes with its last reference, so that whatever an error drops is not leaked."""
 
     def __init__(self, fd: int) -> None:
         self.fd = fd
@@ -129,9 +129,13 @@ class Mapping:
         return _checked(_libc().mmap(address, size, mmap.PROT_READ | mmap.PROT_WRITE, flags, file.fd, offset))
 
 
-def explain_no_memory(error: OSError, nbytes: int) -> OSError:
+def explain_limit(error: OSError, wanted: str) -> OSError:
     remedy = {
         errno.EMFILE: "Raise the limit on open files (ulimit -n), or lower num_workers or prefetch_factor.",
         errno.EFBIG: "Raise the limit on file size (ulimit -f), which applies to shared memory, or lower batch_size.",
     }.get(error.errno or 0, "Raise the job's memory or address-space limit (ulimit -v), or lower batch_size.")
-    return OSError(error.errno, f"{error.strerror}: no shared memory for a batch of {nbytes:,} bytes. {remedy}")
+    return OSError(error.errno, f"{error.strerror}: {wanted}. {remedy}")
+
+
+def explain_no_memory(error: OSError, nbytes: int) -> OSError:
+    return explain_limit(error, f"no shared memory for a batch of {nbytes:,} bytes")

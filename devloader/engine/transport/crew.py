@@ -12,6 +12,7 @@ import multiprocessing.process
 import multiprocessing.util
 import pickle
 import select
+import threading
 import time
 from collections.abc import Callable, Sequence
 from multiprocessing.context import BaseContext
@@ -21,10 +22,12 @@ from typing import Any
 from torch.utils.data import _utils
 
 from devloader.engine.batches.packing import Packed
+from devloader.engine.memory import retirement
 from devloader.engine.memory.arena import Arena
 from devloader.engine.memory.block import Block
-from devloader.engine.memory.system import Descriptor, explain_no_memory, on_fork
+from devloader.engine.memory.system import Descriptor, explain_limit, explain_no_memory, on_fork
 from devloader.engine.transport import channel, protocol
+from devloader.engine.transport.interrupts import HeldInterrupt
 from devloader.engine.transport.link import Link
 from devloader.engine.transport.reply import Costs, Reply
 from devloader.engine.worker.launch import Launch, run_worker
@@ -58,6 +61,8 @@ class Crew:
         self._poller = select.poll()
         self._heard: dict[int, Link] = {}  # by socket
         self._has_reply_queue = False
+        self._interrupt: HeldInterrupt | None = None
+        self._closed = False
         _running.add(self)
 
     # What torch's iterator calls, in this order. Waiting and shutting down are ours, so it never uses the first two.
@@ -67,7 +72,11 @@ class Crew:
             self._has_reply_queue = True
             return None
         self.started()
-        self.links.append(Link(len(self.links), self._lend))
+        self._interrupt = HeldInterrupt()
+        try:
+            self.links.append(Link(len(self.links), self._lend))
+        except OSError as error:
+            raise explain_limit(error, f"worker {len(self.links)} cannot be started") from None
         return self.links[-1]
 
     def Event(self) -> Crew:
@@ -75,7 +84,9 @@ class Crew:
 
     def Process(self, target: Callable[..., None], args: Sequence[Any]) -> BaseProcess:
         link = self.links[-1]
-        launch = Launch(target, args, link.their_ends, self.start_method)
+        assert self._interrupt is not None
+        launch = Launch(target, args, link.their_ends, self.start_method, self._interrupt)
+        retirement.forking.child = self
         process: BaseProcess = self._context.Process(target=run_worker, args=(launch,))
         link.process = process
         self._heard[link.socket.fileno()] = link
@@ -89,10 +100,17 @@ class Crew:
         """The newest worker has started. Its ends must close here before the next one inherits them."""
         if self.links:
             self.links[-1].close_their_ends()
+        retirement.forking.child = None
+        if self._interrupt is not None:
+            self._interrupt.release()
 
     def receive(self, until: float) -> tuple[Any, Any] | None:
         """The next item for torch's iterator, or None at `until` by `perf_counter`."""
         while not self._inbox:
+            if self._closed:  # by another thread, or by the process's exit
+                raise (
+                    SystemExit if threading.current_thread().daemon else RuntimeError("The workers have been stopped.")
+                )
             if self._lost is not None:
                 raise self._lost
             left = until - time.perf_counter()
@@ -114,11 +132,11 @@ class Crew:
             self._poller.modify(link.socket, select.POLLIN)
             link.flush()
         for fd, event in events:
-            if event != select.POLLOUT:
+            if event != select.POLLOUT and not self._closed:
                 self._read(self._heard[fd])
         return bool(events)
 
-    def discard_arrived(self) -> None:
+    def _discard_arrived(self) -> None:
         arrived, self.arrived = self.arrived, {}
         for reply in arrived.values():
             reply.release()
@@ -127,10 +145,10 @@ class Crew:
         """Stop the workers, with the time that torch gives them: each to leave by itself, then each after SIGTERM."""
         if self.disowned:
             return
-        links, self.links = self.links, []
-        running = [link.process for link in links if hasattr(link, "process") and link.process.pid is not None]
+        self._closed = True
+        running = [link.process for link in self.links if hasattr(link, "process") and link.process.pid is not None]
         try:
-            for link in links:
+            for link in self.links:
                 link.hang_up()
             if not multiprocessing.util.is_exiting():
                 _join(running)
@@ -140,19 +158,28 @@ class Crew:
                     process.terminate()
                 _join(running)
             finally:
-                _running.discard(self)
-                self._heard.clear()
-                self._inbox.clear()
-                self._lost = None
+                self._clear_up(running)
+
+    def _clear_up(self, running: list[BaseProcess]) -> None:
+        interrupt = HeldInterrupt()
+        try:
+            links, self.links = self.links, []
+            _running.discard(self)
+            self._heard.clear()
+            self._inbox.clear()
+            self._lost = None
+            for link in links:
+                link.close()
+            for process in running:
+                process.kill()
+            _join(running)
+            self._discard_arrived()
+            if all(process.exitcode is not None for process in running):
                 for link in links:
-                    link.close()
-                for process in running:
-                    process.kill()
-                _join(running)
-                self.discard_arrived()
-                for link in links:
-                    if link.tasks and link.process.exitcode is not None:
-                        self._end_loans(link)
+                    self._end_loans(link)
+                retirement.child_gone(self)
+        finally:
+            interrupt.release()
 
     def _lend(self) -> Block | None:
         return self._arena.lend(self.usual_bytes) if self.usual_bytes else None
@@ -177,6 +204,7 @@ class Crew:
         elif message[0] == protocol.SIGNAL:
             if isinstance(message[1][0], _utils.worker._ResumeIteration):
                 self._end_loans(link)
+                self._discard_arrived()  # all of the old epoch: the new one's tasks follow the last worker's word
             self._inbox.append(message[1])
         else:
             self._lose(link, f"exited unexpectedly: {message[1]}")

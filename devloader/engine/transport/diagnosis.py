@@ -22,22 +22,38 @@ _STACK_SECONDS = 0.5
 
 
 def activities(links: list[Link], describe: Describe) -> list[Activity]:
-    asked = [link for link in links if link.status()[protocol.STAGE] != protocol.STARTING and link.process.is_alive()]
-    for link in asked:
-        with suppress(ProcessLookupError):
-            os.kill(link.process.pid or 0, protocol.stack_signal())
-    stacks = dict.fromkeys(asked, "")
-    # A stack is written line by line, so wait until each has come and stopped growing.
-    deadline, growing = time.monotonic() + _STACK_SECONDS, bool(asked)
-    while (growing or not all(stacks.values())) and time.monotonic() < deadline:
-        time.sleep(0.02)
-        latest = {link: link.stacks() for link in asked}
-        growing, stacks = latest != stacks, latest
-    for link in asked:
+    samples = [_sample(link, describe) for link in links]
+    silent = [link for link in links if link.status()[protocol.STACK_THREAD] and link.process.is_alive()]
+    for link in links:
         link.clear_stacks()
-    return [
-        Activity(link.number, link.process.pid or 0, _sample(link, describe), stacks.get(link, "")) for link in links
+    for number in protocol.stack_signals():
+        for link in silent:
+            with suppress(ProcessLookupError):
+                os.kill(link.status()[protocol.STACK_THREAD], number)
+        _wait_for_stacks(silent)
+        silent = [link for link in silent if not link.stacks()]
+    stacks = [_own_frames(link.stacks()) for link in links]
+    for link in links:
+        link.clear_stacks()
+    return [Activity(link.number, link.process.pid or 0, *seen) for link, seen in zip(links, zip(samples, stacks))]
+
+
+def _wait_for_stacks(links: list[Link]) -> None:
+    """They are written line by line, so until each has come and stopped growing."""
+    deadline, before = time.monotonic() + _STACK_SECONDS, None
+    while links and time.monotonic() < deadline:
+        time.sleep(0.02)
+        if all(now := [link.stacks() for link in links]) and now == before:
+            return
+        before = now
+
+
+def _own_frames(stacks: str) -> str:
+    """Without our thread, the list of modules, and the frames outside the worker loop, which are the parent's."""
+    parts = [
+        part for part in stacks.split("\n\n") if "in wait_to_be_asked" not in part and "Extension modules" not in part
     ]
+    return "\n".join(re.sub(r"(?s)\n[^\n]* in _worker_loop\n.*", "", part) for part in parts).strip()
 
 
 def was_interrupted(link: Link) -> bool:
@@ -56,8 +72,8 @@ def explain_loss(link: Link, describe: Describe, start_method: str, earlier_memo
     elif code is not None and code < 0:
         name = signal.Signals(-code).name if -code in list(signal.Signals) else str(-code)
         what, advice = f"was killed by signal {name} ({signal.strsignal(-code)})", _advise(name, earlier_memory_kills)
-        if stacks := link.stacks():
-            advice += f"\n{stacks.rstrip()}"
+        if stacks := _own_frames(link.stacks()):
+            advice += f"\n{stacks}"
     else:
         what = "closed its connection" if code is None else f"exited with status {code}"
         advice = "Look for sys.exit() or os._exit() in the dataset, and at what the worker printed."
@@ -98,7 +114,9 @@ def memory_kills(root: Path = Path("/")) -> int | None:
             mount, name = ("memory", "memory.oom_control") if controllers else ("", "memory.events")
             if controllers and "memory" not in controllers.split(","):
                 continue
-            for inside in (group.lstrip("/"), ""):  # a container may see its own group as the root
+            own = Path(group.lstrip("/"))
+            # A group may leave the accounting to a parent, and a container may see its own as the root.
+            for inside in (own, *own.parents):
                 with suppress(OSError):
                     text = root.joinpath("sys/fs/cgroup", mount, inside, name).read_text()
                     if count := re.search(r"^oom_kill (\d+)", text, re.MULTILINE):

@@ -12,7 +12,7 @@ from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 from devloader.engine.memory.block import Block
-from devloader.engine.memory.system import Descriptor, closed_on_fork, memory_file
+from devloader.engine.memory.system import Descriptor, closed_on_fork, explain_limit, memory_file
 from devloader.engine.transport import channel, protocol
 
 
@@ -22,7 +22,8 @@ class Link:
     def __init__(self, number: int, lend: Callable[[], Block | None]) -> None:
         self.number = number
         self.tasks: dict[int, tuple[Any, Block | None]] = {}  # unanswered: the sampler's index, and the loan
-        self.outbox: collections.deque[channel.Packet] = collections.deque()  # the main process never waits to send
+        # The main process never waits to send.
+        self.outbox: collections.deque[tuple[bytes, list[Descriptor]]] = collections.deque()
         self.dismissed = False
         self._lend = lend
         self._forgotten: list[bytes] = []
@@ -35,6 +36,9 @@ class Link:
         closed_on_fork.update((self._lifeline, self._status))
         os.write(self._status.fd, bytes(protocol.STACKS_FROM))
         self.their_ends = [Descriptor(their_socket.detach()), Descriptor(os.dup(self._status.fd)), their_lifeline]
+        # multiprocessing leaks descriptors if it runs out of them half-way through starting a process.
+        spares = [Descriptor(os.dup(self._status.fd)) for _ in range(4)]
+        del spares
 
     def put(self, item: Any) -> None:
         block = self._lend() if type(item) is tuple else None
@@ -43,8 +47,7 @@ class Link:
         if block is not None and self not in block.borrowers:
             block.borrowers.add(self)
             files.append(block.file)
-        pickled = bytes(ForkingPickler.dumps((item, block and block.id, forgotten)))
-        self.outbox.append(channel.packet(pickled, files))
+        self.outbox.append((bytes(ForkingPickler.dumps((item, block and block.id, forgotten))), files))
         if type(item) is tuple:
             self.tasks[item[0]] = (item[1], block)
         elif item is None:
@@ -56,10 +59,14 @@ class Link:
 
     def flush(self) -> None:
         try:
-            while self.outbox and channel.send(self.socket, self.outbox[0], channel.NO_WAIT):
+            while self.outbox and channel.send(self.socket, channel.packet(*self.outbox[0]), channel.NO_WAIT):
                 self.outbox.popleft()
         except ConnectionError:  # reading from the worker will tell what became of it
             self.outbox.clear()
+        except OSError as error:
+            raise explain_limit(
+                error, f"a list of indices of {len(self.outbox[0][0]):,} bytes cannot be sent"
+            ) from None
 
     def forget(self, block_id: bytes) -> None:
         self._forgotten.append(block_id)
@@ -86,6 +93,7 @@ class Link:
 
     def hang_up(self) -> None:
         """The worker finishes the batch it is on, skips the rest and leaves."""
+        self.dismissed = True
         if self.socket.fileno() >= 0:
             os.pwrite(self._status.fd, b"\1", 8 * protocol.DONE)
             self.socket.shutdown(socket.SHUT_RDWR)  # which also frees a worker that is waiting to send

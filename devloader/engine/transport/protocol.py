@@ -11,7 +11,8 @@ from __future__ import annotations
 import mmap
 import signal
 
-# task, block id, bytes used, whether the loan is spoilt, the fields of Packed, seconds to fetch and to collate.
+# task, block id, bytes used, whether the loan is spoilt, the fields of Packed, the storages that torch shares, and the
+# seconds to fetch and to collate.
 # A block that the worker made itself comes with its descriptor.
 BATCH = 0
 SIGNAL = 1  # what torch's worker loop put on its queue: the end of an iterable dataset, or that it has resumed
@@ -22,14 +23,16 @@ PROGRESS = 0  # the fetcher's
 TASK = 1
 STAGE = 2
 DONE = 3  # the only one that the main process writes
-SLOTS = 4
+STACK_THREAD = 4
+SLOTS = 5
 
 # Values of STAGE.
 STARTING, SETTING_UP, SERVING, SENDING, INTERRUPTED = range(5)
 
-# Python stacks are appended from here on: after a crash, or on the signal.
+# Python stacks are appended from here on: after a crash, or on request.
 STACKS_FROM = mmap.PAGESIZE
 
 
-def stack_signal() -> int:
-    return signal.SIGRTMIN + 6  # SIGUSR1 and SIGUSR2 are often the job scheduler's
+def stack_signals() -> tuple[int, int]:
+    """One asks for the stacks, which are then read under the GIL. The other insists, when native code holds it."""
+    return signal.SIGRTMIN + 6, signal.SIGRTMIN + 7  # SIGUSR1 and SIGUSR2 are often the job scheduler's

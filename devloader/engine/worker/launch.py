@@ -20,6 +20,7 @@ from typing import Any
 from devloader.engine.batches import blame
 from devloader.engine.memory.system import Descriptor, keep_heap, memory_file
 from devloader.engine.transport import channel, protocol
+from devloader.engine.transport.interrupts import HeldInterrupt
 from devloader.engine.worker.port import Port
 
 # The parameters of torch's worker loop that the port stands in for.
@@ -35,14 +36,21 @@ class Launch:
     """A forked worker inherits this. For any other it is pickled, and arrives as a `_Shipped`."""
 
     def __init__(
-        self, loop: Callable[..., None], args: Sequence[Any], ends: list[Descriptor], start_method: str
+        self,
+        loop: Callable[..., None],
+        args: Sequence[Any],
+        ends: list[Descriptor],
+        start_method: str,
+        interrupt: HeldInterrupt,
     ) -> None:
         self.ends = ends  # the socket, the status file and the lifeline; the link closes them once the worker has them
         self._start_method = start_method
+        self._interrupt = interrupt
         arguments = {**dict(zip(parameters_of(loop), args)), **dict.fromkeys(PORT_PARAMETERS)}
         self._job = [(loop, arguments)]
 
     def take_job(self) -> tuple[Callable[..., None], dict[str, Any]]:
+        self._interrupt.release()  # a forked worker starts with it held
         return self._job.pop()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -52,7 +60,9 @@ class Launch:
         with open(self.ends[-1].fd, "wb", closefd=False) as stream:
             try:
                 reduction.dump(self._job[0], stream)
-            except (AttributeError, TypeError, pickle.PicklingError) as error:
+            except OSError:
+                raise
+            except Exception as error:
                 blame.extend_message(error, self._explain_unpicklable())
                 raise
             stream.seek(0)
@@ -69,7 +79,7 @@ class Launch:
         else:
             path, culprit = "dataset", dataset
         return (
-            f"{path} ({getattr(culprit, '__qualname__', None) or 'a ' + blame.name_type(culprit)}) cannot be pickled, "
+            f"{path} ({getattr(culprit, '__qualname__', None) or blame.a_type(culprit)}) cannot be pickled, "
             f"which the {self._start_method!r} start method needs. Define classes and functions at the top level of a "
             "module, open files and connections in the worker, or pass multiprocessing_context='fork'."
         )
@@ -118,8 +128,8 @@ def run_worker(launch: Launch | _Shipped) -> None:
         with suppress(ConnectionError):
             channel.send(connection, channel.packet(pickle.dumps((protocol.NOT_STARTED, str(error)))))
     except KeyboardInterrupt:
-        port.loop_ended()
-    else:
+        pass
+    finally:
         port.loop_ended()
 
 

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-import faulthandler
 import pickle
+import signal
 import socket
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
@@ -20,6 +21,7 @@ from devloader.engine.batches.fetching import IDLE, WHOLE_BATCH, Fetcher
 from devloader.engine.batches.packing import Packed, pack
 from devloader.engine.memory.system import Descriptor, Mapping, closed_on_fork, explain_no_memory
 from devloader.engine.transport import channel, protocol
+from devloader.engine.worker.stacks import serve_stacks
 from devloader.engine.worker.workspace import Workspace
 
 
@@ -43,7 +45,10 @@ class Port:
         collator = Collator(self._workspace.allocate, in_worker=True)
 
         def set_up(worker_id: int) -> None:
-            self._record_stacks()
+            serve_stacks(self._status_file.fd, self._status)
+            signal.signal(
+                signal.SIGTERM, signal.SIG_DFL
+            )  # torch's handler would report the main process's as a clean exit
             self._status[protocol.STAGE] = protocol.SETTING_UP
             if init_fn is not None:
                 init_fn(worker_id)
@@ -61,18 +66,13 @@ class Port:
         _DatasetKind.create_fetcher = staticmethod(create_fetcher)  # type: ignore[method-assign]
         return {"collate_fn": self, "init_fn": set_up}
 
-    def _record_stacks(self) -> None:
-        faulthandler.disable()  # or an inherited handler would count as installed, though torch has replaced it
-        faulthandler.enable(self._status_file.fd, all_threads=False)
-        faulthandler.register(protocol.stack_signal(), self._status_file.fd, all_threads=True)
-
     def _lend_block_as_shared_memory(self) -> None:
         """torch's collation of tensor subclasses, and libraries that imitate it, stack into `_new_shared`."""
         new_shared: Callable[..., Any] = torch.UntypedStorage._new_shared
 
         def in_block(size: int, *, device: Any = "cpu") -> Any:
-            if str(device) == "cpu" and self._workspace.is_collating():
-                return self._workspace.allocate((size,), torch.uint8).untyped_storage()
+            if str(device) == "cpu":
+                return self._workspace.allocate((size,), torch.uint8).zero_().untyped_storage()
             return new_shared(size, device=device)
 
         torch.UntypedStorage._new_shared = staticmethod(in_block)  # type: ignore[method-assign]
@@ -122,7 +122,7 @@ class Port:
             except Exception:
                 answer = ExceptionWrapper(where=self._where)
         workspace.used = 0
-        fields = tuple(Packed(_pickle_error(answer), [], [], plain=False))
+        fields = tuple(Packed(pickle.dumps(_PortableError(answer)), [], [], plain=False))
         return channel.packet(pickle.dumps((protocol.BATCH, task, None, 0, spoilt, fields, None, 0.0, 0.0)))
 
     def _batch_packet(self, task: int, packed: Packed, spoilt: bool) -> channel.Packet:
@@ -153,16 +153,29 @@ class Port:
     def loop_ended(self) -> None:
         if not self.is_set():  # torch's loop swallows KeyboardInterrupt
             self._status[protocol.STAGE] = protocol.INTERRUPTED
+        vars(self).pop("_fetcher", None)  # so that an iterable dataset's `finally` runs before the process ends
 
 
-def _pickle_error(wrapper: ExceptionWrapper) -> bytes:
-    """With the nearest base class in the place of one that cannot be pickled. The text still names the real one."""
-    kinds: list[Callable[..., Any]] = [kind for kind in wrapper.exc_type.__mro__ if issubclass(kind, Exception)]
-    for kind in kinds[:-1]:
-        wrapper.exc_type = kind
-        try:
-            return pickle.dumps(wrapper)
-        except Exception:
-            continue
-    wrapper.exc_type = Exception
-    return pickle.dumps(wrapper)
+class _PortableError:
+    """Arrives as the wrapper, with the nearest base class in the place of one that the main process cannot get."""
+
+    def __init__(self, wrapper: ExceptionWrapper) -> None:
+        self._wrapper = wrapper
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        kinds = []
+        for kind in self._wrapper.exc_type.__mro__:
+            if issubclass(kind, Exception):
+                with suppress(Exception):
+                    kinds.append(pickle.dumps(kind))
+        return _rebuild_error, (kinds, {**vars(self._wrapper), "exc_type": Exception})
+
+
+def _rebuild_error(kinds: list[bytes], fields: dict[str, Any]) -> ExceptionWrapper:
+    wrapper = ExceptionWrapper.__new__(ExceptionWrapper)
+    vars(wrapper).update(fields)
+    for kind in kinds:
+        with suppress(Exception):
+            wrapper.exc_type = pickle.loads(kind)
+            break
+    return wrapper

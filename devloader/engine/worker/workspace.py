@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import shutil
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -18,6 +19,8 @@ from devloader.engine.memory.system import Descriptor, explain_no_memory
 
 # A smaller tensor is quicker made on the heap and copied.
 _PLACE_FROM = 32 << 10
+_SHARE_AT_ONCE_FROM = 256 << 20
+_MOST_WINDOWED = 32
 
 
 class Workspace:
@@ -30,6 +33,7 @@ class Workspace:
         self._placed: dict[int, tuple[StorageWeakRef, int, int]] = {}
         self._collating_thread: int | None = None
         self._outputs_are_kept = False
+        self._windowed: list[StorageWeakRef] = []
 
     def begin(self, loan: bytes | None, files: list[Descriptor], forgotten: list[bytes]) -> None:
         for block_id in forgotten:
@@ -49,12 +53,9 @@ class Workspace:
         finally:
             self._collating_thread = None
 
-    def is_collating(self) -> bool:
-        return self._collating_thread == threading.get_ident()
-
     def allocate(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         nbytes = size_of(shape, dtype)
-        if nbytes < _PLACE_FROM or not self.is_collating():
+        if nbytes < _PLACE_FROM or self._collating_thread != threading.get_ident():
             return torch.empty(shape, dtype=dtype, device=CPU)
         start = self.reserve(nbytes)
         assert self._block is not None
@@ -81,6 +82,19 @@ class Workspace:
     def start_of(self, storage: torch.UntypedStorage) -> int | None:
         placed = self._placed.get(storage._cdata)
         return placed[1] if placed is not None and placed[2] == storage.data_ptr() else None
+
+    def is_worth_sharing(self, storage: torch.UntypedStorage) -> bool:
+        """For a storage that a batch uses little of: whether to move it to /dev/shm once, or copy it every time."""
+        self._windowed = [earlier for earlier in self._windowed[-_MOST_WINDOWED:] if not earlier.expired()]
+        is_kept = any(earlier.cdata == storage._cdata for earlier in self._windowed)
+        if not is_kept:
+            self._windowed.append(StorageWeakRef(storage))
+        if not is_kept and storage.nbytes() < _SHARE_AT_ONCE_FROM:
+            return False
+        try:
+            return shutil.disk_usage("/dev/shm").free > 2 * storage.nbytes()
+        except OSError:
+            return False
 
     def is_spoilt(self) -> bool:
         """Whether collate_fn has kept a tensor in the block, as mixup may. Ask once the batch has been dropped."""
