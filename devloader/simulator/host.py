@@ -34,8 +34,7 @@ class Host:
         self.memory = Memory()
         self.copies = Copies()
         self.thread = _PerThread()
-        self.streams: dict[int, list[Stream]] = {card: [] for card in range(CARDS)}  # the default stream first
-        self.peak_bytes = [0] * CARDS
+        self.default_streams: dict[int, Stream] = {}
         self.answers_to_cuda = vendor == "cuda"  # the vendor's aliasing module turns this on
         self.started = False
         self.probed = False  # is_available() has started the driver, though not torch's own state

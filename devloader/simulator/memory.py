@@ -11,14 +11,27 @@ import ctypes
 import mmap
 import os
 import threading
+import weakref
+from collections import Counter
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch._C import _functorch
 from torch.multiprocessing.reductions import StorageWeakRef
 
+_storage_id: Callable[[torch.Tensor], int] = torch._C._storage_id  # type: ignore[attr-defined]
 _MS_ASYNC = 1
 _FIRST_SWEEP = 64  # dead storages are dropped from a table whenever it has doubled, once it has this many
+
+
+def _storage_objects_last() -> bool:
+    """Whether a storage has one Python object for all its life. In torch 2.0 each call makes another."""
+    tensor = torch.empty(0, device="cpu")
+    return tensor.untyped_storage() is tensor.untyped_storage()
+
+
+_STORAGE_OBJECTS_LAST = _storage_objects_last()
 
 
 class Span(NamedTuple):
@@ -59,6 +72,14 @@ def storage_of(tensor: torch.Tensor) -> Any:
                 return None
 
 
+def key_of(tensor: torch.Tensor) -> int | None:
+    """What tells the storage of `tensor` from others. This runs for every tensor of every operation."""
+    try:
+        return _storage_id(tensor)
+    except RuntimeError:
+        return getattr(storage_of(tensor), "_cdata", None)
+
+
 def span_of(tensor: torch.Tensor) -> Span:
     """The addresses from the first element of `tensor` to its last. Empty unless it is a plain strided tensor."""
     with torch._C.DisableTorchFunction():
@@ -71,9 +92,9 @@ def span_of(tensor: torch.Tensor) -> Span:
 
 
 class _Tag(NamedTuple):
-    storage: StorageWeakRef  # while it is held, no new storage can get this one's key
     card: int
     nbytes: int
+    watch: Any  # a weak reference to the storage
 
 
 class _PinnedBlocks:
@@ -110,39 +131,53 @@ class Memory:
     """A card is its index throughout, and None is anywhere else."""
 
     def __init__(self) -> None:
-        self._tags: dict[int, _Tag] = {}
+        self.peak: Counter[int] = Counter()
+        self._allocated: Counter[int] = Counter()
+        self._tags: dict[int | None, _Tag] = {}
         self._sweep_at = _FIRST_SWEEP
         self._pinned = _PinnedBlocks()
         self._registered: dict[int, Span] = {}
 
     def card_of(self, tensor: torch.Tensor) -> int | None:
-        return self.card_holding(storage_of(tensor))
+        return self.card_holding(key_of(tensor))
 
-    def card_holding(self, storage: Any) -> int | None:
-        tag = None if storage is None else self._tags.get(storage._cdata)
+    def card_holding(self, key: int | None) -> int | None:
+        tag = self._tags.get(key)
         return None if tag is None else tag.card
 
     def place(self, tensor: torch.Tensor, card: int | None) -> None:
-        self.place_storage(storage_of(tensor), card)
+        if self.card_of(tensor) != card and (storage := storage_of(tensor)) is not None:
+            self.place_storage(storage, card)
 
     def place_storage(self, storage: Any, card: int | None) -> None:
-        if storage is None or self.card_holding(storage) == card:
-            return
+        key = storage._cdata
+        self._untag(key)
         if card is None:
-            del self._tags[storage._cdata]
             return
-        if len(self._tags) > self._sweep_at:
-            self._sweep()
-        self._tags[storage._cdata] = _Tag(StorageWeakRef(storage), card, storage.nbytes())
+        if _STORAGE_OBJECTS_LAST:
+            watch: Any = weakref.ref(storage, lambda _: self._untag(key))
+        else:
+            # This has to be polled. Until then it holds the key against reuse, and fragments the heap.
+            watch = StorageWeakRef(storage)
+            if len(self._tags) > self._sweep_at:
+                self._sweep()
+        self._tags[key] = tag = _Tag(card, storage.nbytes(), watch)
+        self._allocated[card] += tag.nbytes
+        self.peak[card] = max(self.peak[card], self._allocated[card])
 
     def allocated(self, card: int) -> int:
-        self._sweep()
-        return sum(tag.nbytes for tag in self._tags.copy().values() if tag.card == card)
+        if not _STORAGE_OBJECTS_LAST:
+            self._sweep()
+        return self._allocated[card]
+
+    def _untag(self, key: int | None) -> None:
+        if (tag := self._tags.pop(key, None)) is not None:
+            self._allocated[tag.card] -= tag.nbytes
 
     def _sweep(self) -> None:
         for key, tag in self._tags.copy().items():
-            if tag.storage.expired():
-                self._tags.pop(key, None)
+            if tag.watch.expired():
+                self._untag(key)
         self._sweep_at = 2 * len(self._tags) + _FIRST_SWEEP
 
     def pin(self, tensor: torch.Tensor) -> None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -11,7 +10,7 @@ import torch
 from devloader.simulator import autocast
 from devloader.simulator.device import unsupported
 from devloader.simulator.host import Host
-from devloader.simulator.memory import storage_of
+from devloader.simulator.memory import key_of
 from devloader.simulator.streams import current_stream
 
 __tracebackhide__ = True  # pytest then points at the user's line
@@ -24,19 +23,18 @@ _WAITING = frozenset({
 })  # fmt: skip
 _READING = _WAITING | {"__array__", "numpy"}
 _IN_PLACE_OPERATORS = frozenset({"__iand__", "__ilshift__", "__ior__", "__irshift__", "__ixor__", "__setitem__"})
+_PLAIN = frozenset({int, float, bool, type(None)})  # quicker to rule out than by isinstance
 _NO_CPU_KERNEL = ("from the 'CPU' backend", "not implemented for 'Half'", "not implemented for 'BFloat16'")
 
 
-@dataclass
 class Call:
     """One intercepted call. Inside it the mode is off, so torch sees plain CPU tensors."""
 
-    __slots__ = ("args", "func", "host", "kwargs", "name")
-    host: Host
-    name: str
-    func: Callable[..., Any]
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
+    __slots__ = ("_tensors", "args", "func", "host", "kwargs", "name")
+
+    def __init__(self, host: Host, name: str, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]):
+        self.host, self.name, self.func, self.args, self.kwargs = host, name, func, args, kwargs
+        self._tensors: list[torch.Tensor] | None = None
 
     def run(self) -> Any:
         return self.func(*self.args, **self.kwargs)
@@ -45,7 +43,9 @@ class Call:
         return self.args[position] if len(self.args) > position else self.kwargs.get(name, default)
 
     def tensors(self) -> list[torch.Tensor]:
-        return tensors_in((*self.args, *self.kwargs.values()))
+        if self._tensors is None:
+            self._tensors = tensors_in((*self.args, *self.kwargs.values()))
+        return self._tensors
 
     def written(self) -> list[torch.Tensor]:
         in_place = self.name.endswith("_") and not self.name.endswith("__")
@@ -57,6 +57,8 @@ class Call:
 def tensors_in(values: Iterable[Any]) -> list[torch.Tensor]:
     found = []
     for value in values:
+        if type(value) in _PLAIN:
+            continue
         if isinstance(value, torch.Tensor):
             found.append(value)
         elif isinstance(value, (list, tuple)):
@@ -71,7 +73,7 @@ def operate(call: Call, operands: list[torch.Tensor] | None = None) -> Any:
 
 def common_card(call: Call, operands: list[torch.Tensor]) -> int | None:
     """The one card that `operands` are on. A CPU tensor of no dimensions is a number, unless it is written to."""
-    cards = [call.host.memory.card_of(tensor) for tensor in operands]
+    cards = list(map(call.host.memory.card_of, operands))
     if len(set(cards)) > 1:
         written = call.written()
         cards = [
@@ -96,7 +98,7 @@ def run_on(call: Call, card: int | None) -> Any:
     if card is None:
         result = call.run()
         if host.copies.in_flight:
-            _check_races(call, None, bool(new_storages(call, result)))
+            _check_races(call, None, bool(_new_tensors(call, result)))
         return result
 
     host.start()
@@ -106,9 +108,9 @@ def run_on(call: Call, card: int | None) -> Any:
         if any(text in str(error) for text in _NO_CPU_KERNEL):
             raise unsupported(f"{call.name} with these arguments: this torch has no CPU kernel for it") from error
         raise
-    created = new_storages(call, result)
-    for storage in created:
-        host.memory.place_storage(storage, card)
+    created = _new_tensors(call, result)
+    for tensor in created:
+        host.memory.place(tensor, card)
     if host.copies.in_flight:
         _check_races(call, card, bool(created))
         if call.name in _WAITING:
@@ -116,13 +118,13 @@ def run_on(call: Call, card: int | None) -> Any:
     return result
 
 
-def new_storages(call: Call, result: object) -> list[Any]:
-    """The storages in `result` that did not come in with the call."""
-    outputs = tensors_in(result.values() if isinstance(result, dict) else [result])
-    if not outputs:
+def _new_tensors(call: Call, result: object) -> list[torch.Tensor]:
+    """The tensors in `result` whose storage did not come in with the call."""
+    if call.args and result is call.args[0]:
         return []
-    given = {storage._cdata for storage in map(storage_of, call.tensors()) if storage is not None}
-    return [storage for storage in map(storage_of, outputs) if storage is not None and storage._cdata not in given]
+    outputs = tensors_in(result.values() if isinstance(result, dict) else [result])
+    given = set(map(key_of, call.tensors())) if outputs else ()
+    return [tensor for tensor in outputs if key_of(tensor) not in given]
 
 
 def _check_races(call: Call, card: int | None, computed: bool) -> None:

@@ -12,12 +12,17 @@ import threading
 import zlib
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from devloader.simulator.memory import Span, span_of, storage_of
+
+if TYPE_CHECKING:
+    from devloader.simulator.streams import Stream
+
+__tracebackhide__ = True
 
 # A loop need never wait, and a real queue does drain. Beyond these, the oldest copies are taken to have finished.
 _MOST_COPIES = 256
@@ -61,6 +66,7 @@ class _Region:
 
 @dataclass(eq=False)
 class _Copy:
+    card: int
     stream: int
     number: int
     destination: _Region
@@ -82,15 +88,16 @@ class Copies:
         self.in_flight: list[_Copy] = []
         self._lock = threading.RLock()
 
-    def begin(self, stream: int, clock: Clock, destination: torch.Tensor, source: Span, owner: object) -> None:
-        """Put a copy, already made, in flight on the stream with this id and clock."""
+    def begin(self, stream: Stream, destination: torch.Tensor, source: Span, owner: object) -> None:
+        """Put a copy in flight on `stream`."""
         with self._lock:
             # Two copies of one source must have seen the same bytes.
             for copy in self.in_flight[:]:
                 if copy.source.overlaps(source):
                     self._verify(copy)
-            clock[stream] = clock.get(stream, 0) + 1
-            self.in_flight.append(_Copy(stream, clock[stream], _Region(destination), source, _checksum(source), owner))
+            number = stream.clock[stream.stream_id] = stream.clock.get(stream.stream_id, 0) + 1
+            place = stream.device_index, stream.stream_id, number
+            self.in_flight.append(_Copy(*place, _Region(destination), source, _checksum(source), owner))
             while len(self.in_flight) > _MOST_COPIES or (len(self.in_flight) > 1 and self._held() > _MOST_BYTES):
                 self._end(lambda copy: copy is self.in_flight[0])
 
@@ -122,6 +129,9 @@ class Copies:
     def wait(self, clock: Clock) -> None:
         """The host has waited for everything up to `clock`."""
         self._end(clock.is_after)
+
+    def wait_for_card(self, card: int) -> None:
+        self._end(lambda copy: copy.card == card)
 
     def finish(self) -> None:
         self._end(lambda copy: True)

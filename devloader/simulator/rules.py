@@ -25,7 +25,7 @@ def ordinary(call: Call) -> Any:
 
 
 def _card(call: Call) -> int | None:
-    return call.host.memory.card_of(call.argument(0, "input"))
+    return call.host.memory.card_of(call.args[0] if call.args else call.tensors()[0])
 
 
 def _attribute(on_card: Callable[[Call, int], Any]) -> Rule:

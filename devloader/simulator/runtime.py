@@ -68,22 +68,18 @@ def get_device_properties(device: object = None) -> SimpleNamespace:
 
 def memory_allocated(device: object = None) -> int:
     host = running()
-    if not host.started:
-        return 0
-    card = host.required_card(device)
-    allocated = host.memory.allocated(card)
-    host.peak_bytes[card] = max(host.peak_bytes[card], allocated)
-    return allocated
+    return host.memory.allocated(host.required_card(device)) if host.started else 0
 
 
 def max_memory_allocated(device: object = None) -> int:
-    """The most that has been reported: counting at each allocation would be too slow."""
-    memory_allocated(device)
-    return running().peak_bytes[running().required_card(device)] if running().started else 0
+    host = running()
+    return host.memory.peak[host.required_card(device)] if host.started else 0
 
 
 def reset_peak_memory_stats(device: object = None) -> None:
-    running().peak_bytes[running().required_card(device)] = 0
+    host = running()
+    card = host.required_card(device)
+    host.memory.peak[card] = host.memory.allocated(card)
 
 
 def memory_stats(device: object = None) -> dict[str, int]:

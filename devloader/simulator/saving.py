@@ -19,7 +19,7 @@ from devloader.simulator.transfers import named_card
 
 def install(host: Host, patches: Patches) -> None:
     def location_tag(original: Callable[[Any], str], storage: Any) -> str:
-        card = host.memory.card_holding(_untyped(storage))
+        card = host.memory.card_holding(_untyped(storage)._cdata)
         return original(storage) if card is None else str(host.device(card))
 
     def restore(original: Callable[[Any, str], Any], storage: Any, location: str) -> Any:

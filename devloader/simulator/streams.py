@@ -37,7 +37,7 @@ class _Point:
 class Stream(_Point):
     _ids = itertools.count()
 
-    def __init__(self, device: object = None, priority: int = 0, *, _default: bool = False) -> None:
+    def __init__(self, device: object = None, priority: int = 0) -> None:
         super().__init__()
         host = running()
         self.device_index = host.required_card(device)
@@ -45,9 +45,6 @@ class Stream(_Point):
         self.priority = priority
         self.stream_id = next(self._ids)
         self._entered: list[Any] = []
-        if not _default:
-            default_stream(self.device_index)
-        host.streams[self.device_index].append(self)
 
     def wait_event(self, event: Event) -> None:
         self.clock.merge(event.clock)
@@ -103,7 +100,7 @@ class Event(_Point):
 def default_stream(device: object = None) -> Stream:
     host = running()
     card = host.required_card(device)
-    return host.streams[card][0] if host.streams[card] else Stream(card, _default=True)
+    return host.default_streams.get(card) or host.default_streams.setdefault(card, Stream(card))
 
 
 def current_stream(device: object = None) -> Stream:
@@ -134,5 +131,4 @@ def stream(stream: Stream | None) -> Iterator[None]:
 
 def synchronize(device: object = None) -> None:
     host = running()
-    for each in host.streams[host.required_card(device)]:
-        each.synchronize()
+    host.copies.wait_for_card(host.required_card(device))

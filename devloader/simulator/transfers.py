@@ -119,7 +119,7 @@ def _transfer(host: Host, source: torch.Tensor, destination: torch.Tensor, non_b
     if pinned and origin is None and _is_dense(source):
         span = span_of(source)
         owner = None if host.memory.is_registered(span) else storage_of(source)
-    host.copies.begin(stream.stream_id, stream.clock, destination, span, owner)
+    host.copies.begin(stream, destination, span, owner)
 
 
 def _is_dense(tensor: torch.Tensor) -> bool:
