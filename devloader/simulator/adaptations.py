@@ -89,7 +89,7 @@ def _modes_see(name: str, *args: object) -> bool:
 
 
 def _follow_indexing(host: Host) -> object:
-    """Put `tensor[[0, 2]]` on the tensor's card. Patching `__getitem__` would make every tensor a sequence, for good."""
+    """Put `tensor[[0, 2]]` on the tensor's card. Patching `__getitem__` would turn tensors into sequences."""
     key = torch._C.DispatchKey.BackendSelect
 
     def index(tensor: torch.Tensor, indices: list[torch.Tensor | None]) -> Any:

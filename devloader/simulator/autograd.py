@@ -16,11 +16,17 @@ __tracebackhide__ = True
 _SOURCE = "devloader.source"
 
 
-def mark_transfer(node: Any, source: int | None) -> None:
+def mark_transfer(host: Host, node: Any, source: int | None) -> None:
     """`node` is the backward of a copy from `source`: the graph behind it is on that device."""
+
+    def send_back(gradients: tuple[torch.Tensor | None, ...], _: object) -> tuple[torch.Tensor | None, ...]:
+        # Left alone the node would pass its gradient on, and one storage would be on two devices.
+        copies = tuple(None if each is None else each.clone() for each in gradients)
+        _place(host, source, copies)
+        return copies
+
     node.metadata[_SOURCE] = source
-    # Left alone it would pass its gradient on, and one storage would be on two devices.
-    node.register_hook(lambda gradients, _: tuple(None if each is None else each.clone() for each in gradients))
+    node.register_hook(send_back)
 
 
 class Engine:

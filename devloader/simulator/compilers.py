@@ -54,7 +54,7 @@ def install(host: Host, patches: Patches) -> None:
 
 
 def keep_eager(patches: Patches) -> None:
-    """Run compiled code uncompiled: dynamo would trace the simulator, and build kernels for a card that is not there."""
+    """Leave code uncompiled: dynamo would trace the simulator, and build kernels for a card that is not there."""
     frames = sys.modules[f"{DYNAMO}.eval_frame"]
     if hasattr(frames, "DynamoStance"):  # 2.6 and later
         patches.set(frames, "_stance", frames.DynamoStance("force_eager"))

@@ -86,7 +86,7 @@ def move(host: Host, tensor: torch.Tensor, device: Any = None, non_blocking: boo
         _pin(host, result)
     _transfer(host, tensor, result, non_blocking)
     if result.grad_fn is not None:
-        autograd.mark_transfer(result.grad_fn, source)
+        autograd.mark_transfer(host, result.grad_fn, source)
     return result
 
 

@@ -1,0 +1,205 @@
+"""Where tensors end up. Most of these run on a real card too, where there is one."""
+
+import copy
+import io
+import pickle
+import threading
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch import zeros as imported_earlier
+
+from tests.simulator.kit import needs_torch, on_cards, on_simulators, on_two_vendors, runtime_of
+
+
+class Subclass(torch.Tensor):
+    pass
+
+
+def scripted(x: torch.Tensor, device: torch.device):
+    return x + torch.ones(2, device=device) + torch.ones(1, device=torch.device("cpu"))[0]
+
+
+def saved(value):
+    file = io.BytesIO()
+    torch.save(value, file)
+    return io.BytesIO(file.getvalue())
+
+
+def in_a_thread(function):
+    results = []
+    thread = threading.Thread(target=lambda: results.append(function()))
+    thread.start()
+    thread.join()
+    return results[0]
+
+
+ON_THE_CARD = {
+    "named": lambda x: getattr(torch.ones(2), x.device.type)(),
+    "index": lambda x: torch.ones(2).to(0),
+    "to-tensor": lambda x: torch.ones(2).to(x) + torch.ones(2).type_as(x) + torch.ones(2).type(x.type()),
+    "imported-earlier": lambda x: imported_earlier(2, device=x.device),
+    "factories": lambda x: torch.hann_window(2, device=x.device) + torch.normal(0, 1, (2,), device=x.device),
+    "like": lambda x: x.new_zeros(2) + torch.ones_like(x) + torch.ones_like(torch.ones(2), device=x.device),
+    "from-data": lambda x: torch.tensor([1], device=x.device) + torch.asarray([1], device=x.device),
+    "legacy": lambda x: runtime_of(x.device).FloatTensor([1, 2]),
+    "generator": lambda x: torch.rand(2, device=x.device, generator=torch.Generator(x.device).manual_seed(1)),
+    "cpu-scalar": lambda x: torch.tensor(2.0) * x,
+    "cpu-indices": lambda x: x[torch.tensor([0])] + x[[1]] + x[np.array([0])],
+    "named-tuple": lambda x: x.max(0).indices,
+    "out": lambda x: torch.zeros(2, out=x),
+    "sparse": lambda x: torch.eye(2).to_sparse().to(x.device) @ x + x.diag().to_sparse_csr().to_dense(),
+    "nested": lambda x: torch.nested.nested_tensor([torch.ones(2)], device=x.device).to_padded_tensor(0),
+    "torch.ops": lambda x: torch.ops.aten.add.Tensor(x, x),
+    "torch.func": lambda x: torch.func.vmap(torch.func.grad(lambda row: (row * x).sum()))(x.diag()),
+    "torchscript": lambda x: torch.jit.script(scripted)(x, x.device),
+    "deepcopy": lambda x: copy.deepcopy(nn.Parameter(x)),
+    "pickle": lambda x: pickle.loads(pickle.dumps(x)),
+    "lazy-module": lambda x: nn.LazyLinear(2).to(x.device)(x),
+    "from-meta": lambda x: nn.Linear(2, 2, device="meta").to_empty(device=x.device).weight,
+    "thread": lambda x: in_a_thread(lambda: x + torch.ones(2, device=x.device)),
+}
+ON_THE_CPU = {
+    "cpu": lambda x: x.cpu(),
+    "type": lambda x: x.type(torch.LongTensor),
+    "like": lambda x: torch.ones_like(x, device="cpu"),
+    "list-of-scalars": lambda x: torch.tensor([x[0], x[1]]),
+    "size-from-the-card": lambda x: torch.zeros(x.long()[0]),
+    "copied-into": lambda x: torch.zeros(2).copy_(x),
+    "shaped-like": lambda x: torch.ones(1).expand_as(x),
+    "indexed": lambda x: torch.ones(2)[[0]],
+}
+
+
+@on_two_vendors
+@pytest.mark.parametrize("make", ON_THE_CARD.values(), ids=ON_THE_CARD)
+@pytest.mark.filterwarnings("ignore")
+def test_results_on_the_card(device, make):
+    assert make(torch.ones(2, device=device)).device == device
+
+
+@on_two_vendors
+@pytest.mark.parametrize("make", ON_THE_CPU.values(), ids=ON_THE_CPU)
+def test_results_on_the_cpu(device, make):
+    assert make(torch.ones(2, device=device)).is_cpu
+
+
+@on_cards
+def test_a_device_tensor_describes_itself(device):
+    x = torch.ones(1, device=device.type)
+    assert type(x) is torch.Tensor
+    assert (x.is_cpu, x.is_cuda, getattr(x, f"is_{device.type}")) == (False, device.type == "cuda", True)
+    assert (x.get_device(), x.type()) == (0, f"torch.{device.type}.FloatTensor")
+    assert repr(x) == f"{x}" == f"tensor([1.], device='{device.type}:0')"
+
+
+@on_cards
+def test_a_device_is_a_torch_device(device):
+    name = device.type
+    assert isinstance(device, torch.device)
+    assert device == torch.device(f"{name}:0") == torch.device(device) == pickle.loads(pickle.dumps(device))
+    assert device not in (torch.device(name), torch.device(name, 1), torch.device("cpu"), f"{name}:0")
+    assert {device: 1}[torch.device(name, 0)] == 1
+    assert (str(device), repr(device)) == (f"{name}:0", f"device(type='{name}', index=0)")
+
+
+@on_two_vendors
+def test_moving_copies_and_staying_does_not(device):
+    array = np.ones(2)
+    source = torch.from_numpy(array)
+    for moved in (source.to(device), torch.as_tensor(array, device=device), torch.asarray(source, device=device)):
+        assert moved.to(device) is moved
+        moved.cpu().zero_()
+        assert moved.add_(1).tolist() == [2, 2]
+    assert source.is_cpu
+    assert array.tolist() == [1, 1]
+
+
+@on_two_vendors
+def test_moving_keeps_class_layout_and_leaves(device):
+    images = torch.ones(2, 3, 2, 2).contiguous(memory_format=torch.channels_last).as_subclass(Subclass)
+    moved = images.to(device, torch.float64)
+    assert (type(moved), moved.device, moved.stride()) == (Subclass, device, images.stride())
+    assert torch.tensor([1.0], device=device, requires_grad=True).is_leaf
+
+
+@on_two_vendors
+def test_a_module_moves_in_place_with_its_gradients(device):
+    module = nn.Linear(2, 2)
+    weight = module.weight
+    module.to(device)(torch.ones(2, device=device)).sum().backward()
+    assert module.weight is weight
+    assert weight.device == weight.grad.device == device
+    module.cpu()
+    assert weight.device == weight.grad.device == torch.device("cpu")
+
+
+@on_two_vendors
+def test_the_default_device(device):
+    with torch.device(device):
+        assert nn.Linear(1, 1).weight.device == device
+        assert torch.ones(1, device="cpu").is_cpu
+    torch.set_default_device(device)
+    try:
+        assert nn.Linear(1, 1)(torch.tensor([1.0])).device == device
+    finally:
+        torch.set_default_device(None)
+    assert torch.ones(1).is_cpu
+
+
+@on_simulators
+def test_each_thread_has_its_own_current_card(device):
+    runtime = runtime_of(device)
+    with runtime.device(1):
+        assert torch.ones(1).to(device.type).get_device() == runtime.current_stream().device.index == 1
+        assert in_a_thread(runtime.current_device) == 0
+    assert (runtime.current_device(), runtime.device_count()) == (0, 2)
+
+
+@on_simulators
+@needs_torch("2.7", "torch.accelerator is missing or incomplete")
+def test_the_vendor_neutral_interface(device):
+    assert torch.accelerator.current_accelerator() == torch.device(device.type)
+    assert torch.get_device_module() is runtime_of(device)
+    torch.accelerator.set_device_index(1)
+    with torch.Stream() as stream:
+        assert stream is runtime_of(device).current_stream(1)
+        assert isinstance(stream.record_event(torch.Event()), torch.Event)
+
+
+@on_simulators
+def test_memory_is_counted_while_tensors_live(device):
+    runtime = runtime_of(device)
+    view = torch.ones(256, device=device)[:1]
+    assert (runtime.memory_allocated(), runtime.memory_allocated(1)) == (1024, 0)
+    del view
+    assert (runtime.memory_allocated(), runtime.max_memory_allocated()) == (0, 1024)
+
+
+@on_simulators
+def test_pinning_belongs_to_the_memory(device):
+    pinned = torch.empty(16, dtype=torch.uint8, pin_memory=True)
+    typed = torch.empty(0).set_(pinned.untyped_storage(), 1, (2,))
+    assert all(each.is_pinned() for each in (pinned[3:], typed, torch.from_numpy(typed.numpy())))
+    assert pinned.pin_memory() is pinned
+    assert torch.ones(2, 3).t().pin_memory().stride() == (1, 3)
+    assert not pinned.clone().is_pinned()
+    del pinned, typed
+    assert not any(torch.empty(16, dtype=torch.uint8).is_pinned() for _ in range(50))
+
+
+@on_cards
+@pytest.mark.filterwarnings("ignore:You are using `torch.load`")
+def test_saving_and_loading(device):
+    state = {"on_card": nn.Parameter(torch.ones(2, device=device)), "on_cpu": torch.ones(2)}
+    for options in ({}, {"weights_only": True}):
+        loaded = torch.load(saved(state), **options)
+        assert (loaded["on_card"].device, loaded["on_cpu"].is_cpu) == (device, True)
+        assert torch.equal(loaded["on_card"], state["on_card"])
+    assert torch.load(saved(state), map_location="cpu")["on_card"].is_cpu
+    for location in (device, {"cpu": str(device)}, lambda storage, _: getattr(storage, device.type)()):
+        assert torch.load(saved(state), map_location=location)["on_cpu"].device == device
+    with pytest.raises(RuntimeError, match="Attempting to deserialize object on"):
+        torch.load(saved(state), map_location=f"{device.type}:99")
