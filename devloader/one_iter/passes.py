@@ -28,6 +28,7 @@ _LOSS_SCALES = (4096.0, 16.0, 1 / 16)
 _OUTPUT_LINES = 200
 _LINE_BYTES = 2000
 _GRACE_SECONDS = 2
+_LONGEST_TMPDIR = 70  # multiprocessing makes sockets below it, and their paths end at about 104 bytes
 
 
 class Verdict(IntEnum):
@@ -71,10 +72,12 @@ def run_entry(entry: Entry, baseline: Device, device: Device, launch: Callable[[
 
 
 def environment(job: Job, entry: Entry) -> dict[str, str]:
-    env = {"PYTHONHASHSEED": "0", "TMPDIR": job.folder, **os.environ, **entry.env}
+    # A pass is cut off at its step, so what it leaves in temporary folders must go with the recording.
+    temporary = {"TMPDIR": job.folder} if len(job.folder) <= _LONGEST_TMPDIR else {}
+    env = {"TORCHINDUCTOR_CACHE_DIR": job.folder, **os.environ, **temporary, **entry.env}
     for name in (children.VARIABLE, "DEVLOADER_SIMULATE"):
         env.pop(name, None)
-    if not env["PYTHONHASHSEED"].isdecimal():
+    if not env.get("PYTHONHASHSEED", "").isdecimal():
         env["PYTHONHASHSEED"] = "0"
     env.update(
         DEVLOADER_VENDOR=job.device.vendor,

@@ -25,9 +25,7 @@ def headline(result: Result) -> str:
         return outcome.error
     if outcome.differences:
         return f"first difference: {outcome.differences[0]}"
-    counts = ", ".join(
-        f"{count} {kind}{'s' * (count > 1 and kind != 'loss')}" for kind, count in outcome.compared.items()
-    )
+    counts = ", ".join(_counted(kind, count) for kind, count in outcome.compared.items())
     closest = f"largest error {outcome.closest:.1%} of its tolerance" if outcome.closest else "all identical"
     return f"{counts}; {closest}"
 
@@ -81,6 +79,10 @@ def write_junit(path: Path, results: Sequence[Result], devices: str) -> None:
             _add(case, "system-out", result.output)
     path.parent.mkdir(parents=True, exist_ok=True)
     ElementTree.ElementTree(root).write(path, encoding="utf-8", xml_declaration=True)
+
+
+def _counted(kind: str, count: int) -> str:
+    return f"{count} {kind}" + ("" if count == 1 else "es" if kind.endswith("s") else "s")
 
 
 def _add(parent: ElementTree.Element, tag: str, text: str = "", /, **attributes: object) -> ElementTree.Element:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import atexit
 import inspect
-import multiprocessing.util
+import multiprocessing.process
 import os
 import sys
 from collections.abc import Callable
@@ -44,6 +44,7 @@ class Process:
         self._run: Run | None = None
         self._observing = ExitStack()
         self._inherited: list[ExitStack] = []
+        self._exit: SystemExit | None = None
         self._installed = False
 
     def start(self, plan: Plan) -> None:
@@ -55,6 +56,9 @@ class Process:
             simulator.start(vendor)
         if not self._installed:
             self._installed = True
+            wrap(multiprocessing.process.BaseProcess, "_bootstrap", self._running_child)
+            if hasattr(os, "register_at_fork"):
+                os.register_at_fork(after_in_child=self._forked)
             after_importing_torch(self._install)
 
     def observe(self, rank: int | None = None) -> None:
@@ -70,6 +74,7 @@ class Process:
 
     def _install(self) -> None:
         import torch
+        from torch.multiprocessing.spawn import ProcessContext
 
         from devloader.patching import patch
 
@@ -79,9 +84,7 @@ class Process:
         wrap(torch.utils.data.dataloader.DataLoader, "__iter__", self._as_rank)
         if torch.distributed.is_available():
             wrap(torch.distributed, "init_process_group", self._joining_group)
-        wrap(torch.multiprocessing.ProcessContext, "join", self._joining_ranks)
-        if hasattr(os, "register_at_fork"):
-            os.register_at_fork(after_in_child=self._forked)
+        wrap(ProcessContext, "join", self._joining_ranks)
         if self._run is not None:
             self._run.mark("import torch")
 
@@ -101,10 +104,18 @@ class Process:
         if self._run is not None or torch.utils.data.get_worker_info() is not None:
             return
         self.observe(rank if rank >= 0 else _rank_of_this_process())
-        atexit.register(lambda: self.finish(getattr(sys, "last_value", None)))
-        if multiprocessing.parent_process() is not None:
-            # A child of multiprocessing may skip atexit. It runs these instead, while its error is being handled.
-            multiprocessing.util.Finalize(None, lambda: self.finish(sys.exc_info()[1]), exitpriority=100)
+        wrap(sys, "exit", self._exiting)
+        atexit.register(lambda: self.finish(getattr(sys, "last_value", self._exit)))
+
+    def _exiting(self, _: object, status: Any = None, /) -> NoReturn:
+        self._exit = SystemExit(status)  # an exit handler is not told the status
+        raise self._exit
+
+    def _running_child(self, bootstrap: Callable[..., int], /, *args: Any, **kwargs: Any) -> int:
+        # A child of multiprocessing may end without running exit handlers.
+        status = bootstrap(*args, **kwargs)
+        self.finish(SystemExit(status))
+        return status
 
     def _forked(self) -> None:
         self._inherited.append(self._observing)  # if it were collected here, it would write the parent's report

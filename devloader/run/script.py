@@ -29,6 +29,8 @@ class Script(NamedTuple):
     def run(self) -> None:
         """Become the script: take over `__main__`, `sys.argv` and `sys.path[0]`. What it raises is raised here."""
         main = sys.modules["__main__"] = ModuleType("__main__")
+        if "__mp_main__" in sys.modules:  # multiprocessing's alias, under which spawned children pickle its classes
+            sys.modules["__mp_main__"] = main
         vars(main).update(__builtins__=builtins, __annotations__={})
         sys.argv[:] = ["-m" if self.is_module else self.target, *self.arguments]
         # This is the function that the interpreter itself calls for modules, folders and zip files.
@@ -48,8 +50,7 @@ class Script(NamedTuple):
                 vars(main).update(__file__=path, __cached__=None, __loader__=SourceFileLoader("__main__", path))
                 exec(compile(_source(path), path, "exec", dont_inherit=True), vars(main))
         except BaseException as error:
-            assert error.__traceback__ is not None
-            _report_only(error, error.__traceback__.tb_next)
+            _report_only(error, error.__traceback__ and error.__traceback__.tb_next)
             raise
 
 

@@ -32,7 +32,8 @@ def train(model, x=None, loss=lambda out: out.float().square().mean(), optimizer
 
 
 def mlp(*middle):
-    return nn.Sequential(nn.Linear(8, 16), nn.ReLU(inplace=True), *middle, nn.Linear(16, 16), nn.Tanh(), nn.Linear(16, 4))
+    first, last = [nn.Linear(8, 16), nn.ReLU(inplace=True)], [nn.Linear(16, 16), nn.Tanh(), nn.Linear(16, 4)]
+    return nn.Sequential(*first, *middle, *last)
 
 
 """

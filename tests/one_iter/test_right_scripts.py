@@ -30,14 +30,16 @@ def test_unseeded_randomness_of_every_kind(one_iter):
                 return 16
 
             def __getitem__(self, index):
-                noise = random.random() + np.random.rand() + np.random.default_rng().random() + random.Random().random()
-                return torch.randn(8) + noise + index
+                noise = np.random.default_rng().random() + random.Random().random()
+                return torch.randn(8) + random.random() + np.random.rand() + noise + index
 
         class Noisy(nn.Module):
             def forward(self, x):
                 keep = torch.empty(len(x), 1, device=x.device).bernoulli_(0.8)
-                x = x * keep + torch.randn_like(x) + torch.rand(16, device=x.device) + random.random() + np.random.rand()
-                x = x[torch.randperm(len(x), device=x.device)] + torch.distributions.Gamma(x.detach().exp(), 1).sample()
+                x = x * keep + torch.randn_like(x) + torch.rand(16, device=x.device)
+                x = x + random.random() + np.random.rand()
+                x = x[torch.randperm(len(x), device=x.device)]
+                x = x + torch.distributions.Gamma(x.detach().exp(), 1).sample()
                 return torch.dropout(x, 0.5, True) + torch.randn(16, device=x.device, generator=generator)
 
         torch.manual_seed(time.time_ns())
@@ -173,6 +175,25 @@ def test_a_closure_and_no_modules(one_iter):
     assert outcome.compared["gradient"] == 3
 
 
+def test_accumulation_that_ends_in_a_closure_in_one_pass_only(one_iter):
+    # Lightning does this, because only a device gets a gradient scaler.
+    assert_agrees(
+        one_iter("""
+        model = mlp().to(device)
+        optimizer = torch.optim.Adam(model.parameters())
+        backward = lambda: model(torch.randn(8, 8, device=device)).sum().backward()
+        backward()
+        optimizer.step(closure=backward() if ON_DEVICE else backward)
+        """)
+    )
+
+
+def test_a_script_that_would_use_every_card(one_iter):
+    assert_agrees(
+        one_iter("train(nn.DataParallel(mlp()), torch.randn(8 * max(1, torch.cuda.device_count()), 8))", "cuda")
+    )
+
+
 def test_a_wrapper_that_only_the_device_has(one_iter):
     assert_agrees(
         one_iter("""
@@ -250,11 +271,12 @@ def test_rounding_noise_passes_where_adam_and_zero_gradients_would_blow_it_up(on
             return tensor * (1 + 2e-7 * torch.randn_like(tensor))
 
         model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU(), nn.Conv2d(8, 8, 3), nn.BatchNorm2d(8))
-        pooled = nn.AdaptiveAvgPool2d(1)
+        pool = nn.AdaptiveAvgPool2d(1)  # over all of a normalised output, which gives zero
         for layer in model if ON_DEVICE else ():
             layer.register_forward_hook(lambda _, __, out: out.register_hook(jitter) and jitter(out))
         target = torch.randn(4, 8, 8, 8).to(device)
-        train(model, torch.randn(4, 3, 12, 12), lambda out: F.mse_loss(out, target) + pooled(out.transpose(0, 1).flatten(1)[None, None]).sum())
+        pool.register_forward_hook(lambda _, __, out: out + 1e-8 * ON_DEVICE)
+        train(model, torch.randn(4, 3, 12, 12), lambda out: F.mse_loss(out, target) + pool(out.view(1, 1, -1)).sum())
         """)
     )
     assert 0 < outcome.closest < 0.5

@@ -13,6 +13,8 @@ SELF_PORTRAIT = """
 import pickle, sys, __main__
 class Own: pass
 pickle.dumps(Own())
+import multiprocessing
+assert sys.modules["__mp_main__"] is __main__
 print(__name__, __file__, __package__, __spec__ and __spec__.name, __doc__, type(__loader__).__name__)
 print(sys.argv, sys.path[0], vars(__main__) is globals(), sorted(globals()), "torch" in sys.modules)
 """

@@ -1,5 +1,6 @@
 """Trains without end, in the way that its argument names, and prints a line as each step begins."""
 
+import contextlib
 import os
 import subprocess
 import sys
@@ -26,10 +27,8 @@ def train(rank=0, store_file=None, swallow=False, **loader_options):
         for step, batch in enumerate(DataLoader(torch.ones(50, 2), **loader_options), 1):
             model(batch).sum().backward()
             os.write(1, f"rank {rank} step {step} patched {patched} pinned {batch.is_pinned()}\n".encode())
-            try:
+            with contextlib.suppress(BaseException if swallow else Exception):
                 optimizer.step()
-            except BaseException if swallow else Exception:
-                pass
     finally:
         os.write(1, f"rank {rank} finally\n".encode())
 

@@ -159,7 +159,7 @@ def _in_mode(call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _redirect_calls() -> None:
-    _ToTheCpu().__enter__()
+    torch._C._push_on_torch_function_stack(_ToTheCpu())
     wrap(threading.Thread, "_bootstrap_inner", _in_mode)
     torch.autograd.Variable._execution_engine = _Engine(torch.autograd.Variable._execution_engine)  # type: ignore[assignment]
     if torch.device("cuda").type != "cpu":  # torch 2.0 shows this call to no mode
@@ -167,10 +167,18 @@ def _redirect_calls() -> None:
 
 
 def _autocast(
-    create: Callable[..., None], autocast: Any, /, device_type: str, dtype: Any = None, *args: Any, **kwargs: Any
+    create: Callable[..., None],
+    autocast: Any,
+    /,
+    device_type: str,
+    dtype: torch.dtype | None = None,
+    enabled: bool = True,
+    cache_enabled: bool | None = None,
 ) -> None:
-    # Cards default to float16. Where the CPU cannot cast to it, torch warns and stays in float32.
-    create(autocast, "cpu", dtype or (None if device_type == "cpu" else torch.float16), *args, **kwargs)
+    dtype = dtype or (None if device_type == "cpu" else torch.float16)  # the default on cards
+    if dtype is torch.float16 and torch.__version__ < "2.2":  # its CPU cannot cast to that
+        dtype, enabled = None, False
+    create(autocast, "cpu", dtype, enabled, cache_enabled)
 
 
 def _with_arguments(**replacements: object) -> Callable[..., Any]:

@@ -22,19 +22,20 @@ INPUT, OUTPUT, LOSS, GRADIENT, WEIGHT, BUFFER = "input", "output", "loss", "grad
 class Precision(NamedTuple):
     eps: float
     rtol: float
-    gradient_rtol: float  # errors do pile up on the way back
+    gradient_rtol: float  # errors do pile up on the way back, and max pooling breaks its ties differently
 
 
 # From the finest to the coarsest.
 PRECISIONS = {
     "float64": Precision(2**-52, 1e-6, 1e-6),
     "float32": Precision(2**-23, 1e-3, 3e-3),
-    "float16": Precision(2**-10, 1e-2, 3e-2),
-    "bfloat16": Precision(2**-7, 5e-2, 1.5e-1),
+    "float16": Precision(2**-10, 1e-2, 0.1),
+    "bfloat16": Precision(2**-7, 5e-2, 0.3),
 }
 # Half precision needs more room than 1% in single elements. But rounding goes both ways, so over a whole output it
 # cancels, and a layer that is off in one direction shows.
-_DRIFT = 0.007
+_DRIFT = 0.006
+_GRADIENT_DRIFT = 0.2  # of its rtol
 
 
 def coarsest(*dtypes: str) -> str:
@@ -84,15 +85,15 @@ class _Errors:
 
     def __init__(self, record: Record, yardstick: Yardstick, tolerance: Tolerance) -> None:
         self._record = record
-        self._precision = precision = yardstick.precision
+        precision = yardstick.precision
         default = precision.gradient_rtol if record.kind == GRADIENT else precision.rtol
         self._rtol = default if tolerance.rtol is None else tolerance.rtol
         self._atol = tolerance.atol or 0.0
         noise = precision.eps * yardstick.source
         self._scale = max(yardstick.scale, noise / default)
-        self._checks_drift = (
-            record.kind == OUTPUT and default > _DRIFT and tolerance == Tolerance() and yardstick.scale > 16 * noise
-        )
+        self._drift = _GRADIENT_DRIFT * default if record.kind == GRADIENT else _DRIFT
+        is_half = precision.rtol > _DRIFT and record.kind in (OUTPUT, GRADIENT)
+        self._checks_drift = is_half and tolerance == Tolerance() and record.scale > 16 * noise
         self._moments = [0.0, 0.0, 0.0]  # sums of error * expected, expected ** 2 and expected ** 4
         self._closest = 0.0
         self._count = 0
@@ -129,9 +130,9 @@ class _Errors:
             return Judgement(f"{self._worst[1]}; {self._count} of {math.prod(self._record.shape)} elements differ")
         product, squares, fourths = self._moments
         # squares ** 2 / fourths is how many elements carry the sum. Too few, and their rounding does not cancel.
-        if fourths and squares**2 / fourths > (3 * self._precision.eps / _DRIFT) ** 2:
+        if fourths and squares**2 / fourths > (self._rtol / (2 * self._drift)) ** 2:
             drift = product / squares
-            if abs(drift) > _DRIFT:
+            if abs(drift) > self._drift:
                 return Judgement(
                     f"it is off by {drift:+.1%} as a whole, which rounding cannot explain; {self._worst[1]}"
                 )

@@ -108,11 +108,10 @@ class DeviceLedger(Ledger):
         self._unmet = set(self._positions.values())
         self._position = -1  # of the last record that was met
         self._differences: list[tuple[float, str]] = []
-        self._largest_gradient: defaultdict[str, float] = defaultdict(float)  # of each layer, and of the whole pass
+        self._largest: defaultdict[str, float] = defaultdict(float)  # the scale of each group
         for record in self._reader.records:
-            if record.kind == GRADIENT:
-                for group in _gradient_groups(record):
-                    self._largest_gradient[group] = max(self._largest_gradient[group], record.scale)
+            for group in _groups(record):
+                self._largest[group] = max(self._largest[group], record.scale)
 
     def close(self) -> None:
         self._reader.close()
@@ -162,8 +161,8 @@ class DeviceLedger(Ledger):
         record = records[position]
         own = (record.dtype, name_of(dtype))
         precision = PRECISIONS[coarsest(*own, record.precision, self._precision)]
+        layer, everything = (self._largest[group] for group in _groups(record))
         if record.kind == GRADIENT:
-            layer, everything = (self._largest_gradient[group] for group in _gradient_groups(record))
             return Yardstick(max(record.scale, _SHARE_OF_SIBLINGS * layer), everything, precision)
         if record.kind == WEIGHT:
             # Against the update, which is far smaller than the weights. Autocast has no part in it.
@@ -174,10 +173,11 @@ class DeviceLedger(Ledger):
             earlier = (records[index] for index in range(position - 1, -1, -1))
             source = next((other.scale for other in earlier if other.kind in (INPUT, OUTPUT) and other.scale), 0.0)
             return Yardstick(record.scale, source, precision)
-        # A running mean is taken over activations, and may well be zero.
-        return Yardstick(record.scale, 1.0, precision)
+        # A running mean may be zero in theory. The variance beside it tells of the numbers that it was taken over.
+        return Yardstick(record.scale, layer, precision)
 
 
-def _gradient_groups(record: Record) -> tuple[str, str]:
+def _groups(record: Record) -> tuple[str, str]:
+    """The tensors of its kind and turn: those of its layer, and all."""
     name, _, repeat = record.key.rpartition("#")
-    return f"{name.rpartition('.')[0]}#{repeat}", repeat
+    return f"{name.rpartition('.')[0]}#{repeat}", f"{record.kind}#{repeat}"

@@ -12,6 +12,7 @@ from typing import Any, NoReturn
 
 import torch
 from torch.optim import Optimizer
+from torch.utils._pytree import tree_map
 
 from devloader.one_iter.inside.judging import BUFFER, GRADIENT, INPUT, LOSS, OUTPUT, WEIGHT
 from devloader.one_iter.inside.ledger import BATCH, INITIAL, RANDOM_STATE, Ledger, Name
@@ -44,7 +45,7 @@ class Observer:
         self._epochs = itertools.count()
         self._shared: set[str] = set()
         self._arrivals: dict[str, int] = {}  # the order in which backward reached the parameters
-        self._has_gradients = False
+        self._had_gradients = False
         self._clipped = False
 
     def install(self) -> None:
@@ -62,7 +63,7 @@ class Observer:
 
     def _is_watching(self) -> bool:
         # Not a worker, nor the dataset's transforms, nor a trace, whose tensors hold no values.
-        traced = torch._C._functorch.peek_interpreter_stack() is not None or torch.jit.is_tracing()
+        traced = torch._C._functorch.peek_interpreter_stack() is not None or torch._C._get_tracing_state() is not None
         return os.getpid() == self._pid and not self._thread.loading and not traced
 
     def _enter(self, kind: str, name: Name, value: object) -> None:
@@ -84,7 +85,8 @@ class Observer:
 
     def _move_to(self, position: str) -> None:
         self._position = position
-        os.pwrite(self._position_file, f"{position}\n".encode(), 0)
+        if os.getpid() == self._pid:
+            os.pwrite(self._position_file, f"{position}\n".encode(), 0)
 
     # Data and forward.
 
@@ -96,9 +98,11 @@ class Observer:
         return _Batches(self._loaded(iterate, loader), functools.partial(self._next_batch, name))
 
     def _next_batch(self, name: Name, iterator: Iterator[Any]) -> Any:
-        batch = self._loaded(lambda iterator: next(iterator, _END), iterator)
-        if batch is _END:
-            raise StopIteration
+        try:
+            batch = self._loaded(next, iterator)
+        except StopIteration:
+            self._move_to(self._position)
+            raise
         if self._is_watching():
             self._enter(BATCH, name, batch)
         return batch
@@ -116,9 +120,12 @@ class Observer:
     def _call_module(self, call: Callable[..., Any], module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if not self._is_watching():
             return call(module, *args, **kwargs)
+        if isinstance(module, torch.nn.DataParallel) and module.device_ids:
+            # On its first card alone: replicas would each see a part of the batch.
+            card = module.src_device_obj
+            args, kwargs = tree_map(lambda value: value.to(card) if torch.is_tensor(value) else value, (args, kwargs))
+            return module.module(*args, **kwargs)
         if isinstance(module, WRAPPERS):
-            if isinstance(module, torch.nn.DataParallel):
-                del module.device_ids[1:]  # replicas would each see a part of the batch
             return call(module, *args, **kwargs)
         name = self._names.of(module)
         if name is None:
@@ -131,7 +138,7 @@ class Observer:
         if not self._thread.modules:
             use_full_float32()
             self._share_random_state()
-            self._enter(INPUT, title, {**dict(enumerate(args)), **kwargs})
+            self._enter(INPUT, title, dict([*enumerate(args), *kwargs.items()]))
         self._thread.modules += 1
         try:
             with self._at(f"the forward of {title.label}"):
@@ -198,24 +205,23 @@ class Observer:
         if not self._is_watching():
             return None
 
-        def with_gradients(closure: Callable[[], Any]) -> Any:
+        closure = args[1] if len(args) > 1 else kwargs.get("closure")
+        if not callable(closure):
+            self._ready_to_update(optimizer)
+            return None
+
+        def with_gradients() -> Any:
             loss = closure()
             self._ready_to_update(optimizer)
             return loss
 
-        self._ready_to_update(optimizer)
-        args = (
-            args[0],
-            *(functools.partial(with_gradients, arg) if callable(arg) else arg for arg in args[1:2]),
-            *args[2:],
-        )
-        if callable(kwargs.get("closure")):
-            kwargs = {**kwargs, "closure": functools.partial(with_gradients, kwargs["closure"])}
-        return args, kwargs
+        if len(args) > 1:
+            return (args[0], with_gradients, *args[2:]), kwargs
+        return args, {**kwargs, "closure": with_gradients}
 
     def _ready_to_update(self, optimizer: Optimizer) -> None:
-        if any(parameter.grad is not None for parameter in parameters_of(optimizer)):
-            self._has_gradients = True
+        if _has_gradients(optimizer):
+            self._had_gradients = True
             self._check_placement(optimizer)
             self._share_weights(optimizer)
             self._enter_gradients(optimizer)
@@ -240,7 +246,7 @@ class Observer:
         if not self._is_watching():
             return
         # Scripts take a step without gradients to quiet a scheduler's warning. That is not the first iteration.
-        if self._ledger.agree("step", self._has_gradients):
+        if self._ledger.agree("step", self._had_gradients or _has_gradients(optimizer)):
             self._check_placement(optimizer)
             self._share_weights(optimizer)
             for kind, tensors in ((WEIGHT, self._stepped(optimizer)), (BUFFER, list(self._names.buffers()))):
@@ -250,7 +256,8 @@ class Observer:
         self._move_to("")
 
 
-_END = object()
+def _has_gradients(optimizer: Optimizer) -> bool:
+    return any(parameter.grad is not None for parameter in parameters_of(optimizer))
 
 
 class _Batches:

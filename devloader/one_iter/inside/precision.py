@@ -79,12 +79,15 @@ def fix_loss_scale(scale: float, runtimes: Iterable[Any], ledger: Ledger) -> Non
         scaler._unscaled.discard(id(optimizer))
         return optimizer.step(*args, **kwargs)
 
+    def get_scale(_: object, scaler: Any) -> Any:
+        return scaler._fixed_scale
+
     methods: dict[str, Callable[..., Any]] = {
         "__init__": create,
         "scale": scale_loss,
         "unscale_": unscale,
         "step": step,
-        "get_scale": lambda _, scaler: scaler._fixed_scale,
+        "get_scale": get_scale,
     }
     homes = (torch.amp, *(getattr(runtime, "amp", None) for runtime in runtimes))
     for scaler in {getattr(home, "GradScaler", None) for home in homes}:

@@ -72,9 +72,15 @@ class Pass:
             self._finish(f"has no device. {error}{advice}")
         assert target is not None
         runtime = target.backend.runtime()
-        if card is not None:
+        if card:
             runtime.set_device(card)
-        return torch.device(detect().device.type, card), [torch.cuda, runtime]
+        else:
+            # Frameworks would use every card, with a larger batch or more processes than the other pass has.
+            for module in (runtime, torch.cuda, vars(torch).get("accelerator")):
+                if hasattr(module, "device_count"):
+                    wrap(module, "device_count", lambda count: min(count(), 1))
+        device = detect().device
+        return device if card is None else torch.device(device.type, card), [torch.cuda, runtime]
 
     def _finish(self, error: str) -> NoReturn:
         # At once: the script must not catch it, nor save a checkpoint that the other pass would resume from.

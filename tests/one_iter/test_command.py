@@ -1,0 +1,127 @@
+from xml.etree import ElementTree
+
+import pytest
+
+from devloader.one_iter import report
+from devloader.one_iter.job import Outcome
+from devloader.one_iter.passes import Result
+from tests.support import ROOT, python
+
+TRAIN = """
+import os, sys, time, torch
+from torch.utils.data import DataLoader
+import devloader
+
+class Layer(torch.nn.Linear):
+    def forward(self, x):
+        if os.environ.get("FAULT") == "hang":
+            print("\\x1b[31m<stuck>\\x00")
+            time.sleep(600)
+        return super().forward(x) * (1.01 if os.environ.get("FAULT") == "off" and x.device.type != "cpu" else 1)
+
+if __name__ == "__main__":
+    device = devloader.detect().device
+    model = torch.nn.Sequential(torch.nn.Dropout(), Layer(4, 4)).to(device)
+    optimizer = torch.optim.Adam(model.parameters())
+    for x in DataLoader(torch.randn(8, 4), 4, num_workers=1, pin_memory=True, multiprocessing_context=sys.argv[1]):
+        model(x.to(device)).sum().backward()
+        optimizer.step()
+        sys.exit("went on after the step")
+"""
+
+
+@pytest.fixture
+def command(tmp_path):
+    (tmp_path / "train.py").write_text(TRAIN)
+    (temporary := tmp_path / "temporary").mkdir()
+
+    def run(*words, **env):
+        result = python("-m", "devloader", "one-iter", *words, cwd=tmp_path, env={"TMPDIR": str(temporary), **env})
+        assert list(temporary.iterdir()) == []
+        return result
+
+    return run
+
+
+def test_a_script(command, tmp_path):
+    result = command(
+        "--device", "mlu", "--junit", "out/r.xml", "train.py", "fork", FAULT="off", DEVLOADER_SIMULATE="mlu"
+    )
+    assert result.returncode == 1, result.stdout + result.stderr
+    assert "DIFFER  train.py, simulated mlu against cpu" in result.stdout
+    case = ElementTree.parse(tmp_path / "out/r.xml").find("testsuite/testcase")
+    assert "simulated mlu" in case.get("classname")
+    assert case.find("failure").get("message").startswith("first difference: output of Sequential.1 (Layer): ")
+
+
+@pytest.mark.slow
+def test_a_suite_goes_on_after_each_kind_of_failure(command, tmp_path):
+    (tmp_path / "suite.toml").write_text(
+        """
+        entry = [
+            { name = "hangs", command = "train.py fork", env = { FAULT = "hang" }, timeout = 20 },
+            { name = "off", command = "train.py fork", env = { FAULT = "off" } },
+            { name = "tolerated", command = "-m train fork", env = { FAULT = "off" }, rtol = 0.1 },
+        ]
+        """
+    )
+    result = command("--device", "npu", "--simulate", "--suite", "suite.toml", "--junit", "r.xml")
+    assert result.returncode == 2
+    assert result.stdout.endswith("simulated npu against cpu: 1 agree, 1 differ, 1 with an error\n")
+    hangs = ElementTree.parse(tmp_path / "r.xml").find("testsuite/testcase/error")
+    assert "timed out in the forward of Sequential.1 (Layer) after 20 s" in hangs.get("message")
+    assert "line 10 in forward" in hangs.text
+
+
+@pytest.mark.slow
+def test_spawned_workers_can_import_the_plugin_in_the_baseline(command, tmp_path):
+    (tmp_path / "train.py").write_text("import torch_npu\n" + TRAIN)
+    result = command("--device", "npu", "--simulate", "train.py", "spawn")
+    assert result.returncode == 0, result.stdout
+
+
+@pytest.mark.slow
+def test_a_missing_card_is_an_error(command):
+    result = command("--device", "mlu", "train.py", "fork", CN_VISIBLE_DEVICES="")
+    assert result.returncode == 2
+    assert "the device pass (mlu) has no device" in result.stdout
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("--device npu", "name either a script or a --suite"),
+        ("--device npu --suite absent.toml", "absent.toml: No such file"),
+        ("--device npu --rtol nan train.py", "'nan' is not valid"),
+        ("--device xpu --simulate train.py", "xpu cannot be simulated"),
+        ("--device npu --junit train.py/r.xml train.py", "train.py"),
+    ],
+)
+def test_bad_usage(command, words, message):
+    result = command(*words.split())
+    assert (result.returncode, result.stdout) == (2, "")
+    assert message in result.stderr
+    assert "Traceback" not in result.stderr
+
+
+def test_junit_is_xml_whatever_was_printed(tmp_path):
+    text = "<a> & ]]> \x00\x1b[0m \udc80\uffff é"
+    results = [
+        Result(text, Outcome(error=text), text, 1),
+        Result("b", Outcome(stepped=True, differences=[text]), "", 1),
+        Result("c", Outcome(stepped=True, compared={"loss": 1}), "", 1),
+    ]
+    report.write_junit(tmp_path / "r.xml", results, "npu against cpu")
+    suite = ElementTree.parse(tmp_path / "r.xml").find("testsuite")
+    assert [suite.get(name) for name in ("tests", "failures", "errors")] == ["3", "1", "1"]
+    assert suite.find("testcase/system-out").text == r"<a> & ]]> \x00\x1b[0m \udc80\uffff é"
+
+
+def test_make_simulates_only_where_no_card_was_meant_to_be(tmp_path):
+    def flag(**env):
+        return python(ROOT / "ci/simulate_flag.py", "musa", env={"CI": "", **env}).stdout
+
+    assert flag() == "--simulate\n"
+    assert flag(CI="true") == ""
+    (tmp_path / "torch_musa.py").touch()
+    assert flag(PYTHONPATH=str(tmp_path)) == ""
