@@ -50,7 +50,7 @@ def test_attributes_stay_what_was_passed():
     }
     loader = DataLoader(**arguments)
     for _ in loader:
-        assert [name for name, value in arguments.items() if vars(loader)[name] is not value] == []
+        assert [name for name, value in arguments.items() if getattr(loader, name) is not value] == []
     assert loader.stats().batches == 1
 
 

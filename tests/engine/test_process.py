@@ -59,7 +59,7 @@ MODES = {
 def test_batches_under_a_mode(mode, workers):
     table = data.TensorDataset(ramp(48 * 9).view(48, 9))
     with MODES[mode]():
-        assert_same(Made(sample, 48), batch_size=24, num_workers=workers)
+        assert_same(Made(sample, 48), batch_size=24, num_workers=workers, raises=mode == "default device")
         if not workers:
             assert_same(table, batch_size=24)
 

@@ -1,7 +1,9 @@
 """Delivery and the driver: streams, waits, registered memory, look-ahead, and running out of memory."""
 
+import gc
 import itertools
 import threading
+from unittest import mock
 
 import pytest
 import torch
@@ -49,16 +51,17 @@ def test_batches_are_safe_to_use_at_once(device, workers):
 
 @both_routes
 @with_and_without_workers
-def test_each_batch_is_safe_on_the_stream_that_is_current_at_its_next(device, workers):
+def test_each_batch_is_safe_on_the_stream_that_is_current_at_its_next(device, workers, mocker):
+    recorded, record_stream = [], torch.Tensor.record_stream
+    mocker.patch.object(torch.Tensor, "record_stream", lambda *args: recorded.append(args) or record_stream(*args))
     runtime, dataset = runtime_of(device), Paced(numbered(6))
     iterator = iter(DataLoader(dataset, num_workers=workers, prefetch_factor=6 if workers else None, device=device))
     if workers:
         dataset.wait_until_sent(4)
     for i in range(6):
-        stream, recorded = runtime.Stream(device), []
+        stream = runtime.Stream(device)
         with runtime.stream(stream):
-            with Driver(lambda name, args, _: name == "record_stream" and recorded.append(args)):  # noqa: B023
-                batch = next(iterator)
+            batch = next(iterator)
             assert runtime.current_stream(device) == stream
             assert extremes(batch["image"] + 1) == [i + 1, i + 1]
         assert {id(tensor) for tensor, on in recorded if on == stream} == set(map(id, batch.values()))
@@ -91,16 +94,16 @@ def test_race_is_found_when_the_stream_does_not_wait(device, workers, mocker):
         train(DataLoader(numbered(), num_workers=workers, device=device))
 
 
-@pytest.mark.devices("cuda-sim")
-def test_race_is_found_when_a_block_is_reused_without_waiting(device, mocker):
-    mocker.patch.object(torch.cuda.Event, "synchronize")
-    with pytest.raises(RuntimeError, match="Data race: the source"):
-        train(DataLoader(numbered(), num_workers=1, device=device))
+def test_race_is_found_when_a_block_is_reused_without_waiting():
+    with pytest.raises(RuntimeError, match="Data race: the source"), simulate("cuda"):  # noqa: SIM117
+        with mock.patch.object(torch.cuda.Event, "synchronize"):
+            train(DataLoader(numbered(), num_workers=1, device="cuda"))
 
 
 @pytest.fixture
 def registered(mocker):
     """The ranges that the CUDA runtime has page-locked. Each call is checked as it is made."""
+    gc.collect()  # earlier loaders, and with them the blocks that they registered
     cudart, ranges, faults = torch.cuda.cudart(), {}, []
 
     def register(address, nbytes, flags):
@@ -222,6 +225,18 @@ def test_error_of_the_next_batch_waits_for_its_turn(device, options, fault):
     with pytest.raises(ZeroDivisionError):
         next(iterator)
     assert [batch.item() for batch in iterator] == [2, 3]
+
+
+@one_card
+def test_iterator_dropped_before_an_errors_turn_stops_its_workers(device):
+    dataset = Paced(Made(lambda i: Refusing() if i == 1 else torch.tensor(i), 4))
+    iterator = iter(DataLoader(dataset, batch_size=None, num_workers=1, prefetch_factor=3, pin_memory=True))
+    dataset.wait_until_sent(1)
+    next(iterator)
+    [worker] = iterator._workers
+    del iterator
+    gc.collect()
+    assert not worker.is_alive()
 
 
 @one_card
