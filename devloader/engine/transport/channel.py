@@ -43,6 +43,14 @@ def packet(pickled: bytes, files: Sequence[Descriptor] = ()) -> Packet:
     return Packet(_IN_FILE, [*files, overflow])
 
 
+def padded(message: Packet) -> Packet:
+    """So that only a few that carry descriptors fit in a socket.
+
+    The kernel limits the descriptors that a user has in flight. Tasks must not use that up, or no reply could be sent.
+    """
+    return Packet(message.data.ljust(_MOST_INLINE), message.files) if message.files else message
+
+
 def send(end: socket.socket, message: Packet, flags: int = 0) -> bool:
     """False if it must be tried again later. Raises ConnectionError if the other end has gone."""
     try:
@@ -66,7 +74,7 @@ def receive(end: socket.socket) -> tuple[Any, list[Descriptor]]:
         raise OSError(errno.EMFILE, "Too many open files")
     if not data:
         raise ConnectionResetError
-    if data != _IN_FILE:
+    if not data.startswith(_IN_FILE):
         return pickle.loads(data), files
     overflow = files.pop()
     with mmap.mmap(overflow.fd, 0, mmap.MAP_SHARED | MAP_POPULATE, mmap.PROT_READ) as pickled:

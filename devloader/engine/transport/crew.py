@@ -131,10 +131,12 @@ class Crew:
         for link in blocked:
             self._poller.modify(link.socket, select.POLLIN)
             link.flush()
-        for fd, event in events:
-            if event != select.POLLOUT and not self._closed:
-                self._read(self._heard[fd])
-        return bool(events)
+        readable = [fd for fd, event in events if event != select.POLLOUT and not self._closed]
+        for fd in readable:
+            self._read(self._heard[fd])
+        if events and not readable and seconds:
+            time.sleep(0.001)  # a socket with room may still refuse descriptors
+        return bool(readable)
 
     def _discard_arrived(self) -> None:
         arrived, self.arrived = self.arrived, {}

@@ -59,7 +59,9 @@ class Link:
 
     def flush(self) -> None:
         try:
-            while self.outbox and channel.send(self.socket, channel.packet(*self.outbox[0]), channel.NO_WAIT):
+            while self.outbox:
+                if not channel.send(self.socket, channel.padded(channel.packet(*self.outbox[0])), channel.NO_WAIT):
+                    break
                 self.outbox.popleft()
         except ConnectionError:  # reading from the worker will tell what became of it
             self.outbox.clear()

@@ -124,13 +124,14 @@ def run_worker(launch: Launch | _Shipped) -> None:
         loop, arguments = launch.take_job()
         arguments.update(dict.fromkeys(PORT_PARAMETERS, port), **port.take_over(arguments))
         loop(*arguments.values())
+        port.note_interrupt()  # torch's loop swallows KeyboardInterrupt
+    except KeyboardInterrupt:
+        port.note_interrupt()
     except _NotStarted as error:
         with suppress(ConnectionError):
             channel.send(connection, channel.packet(pickle.dumps((protocol.NOT_STARTED, str(error)))))
-    except KeyboardInterrupt:
-        pass
     finally:
-        port.loop_ended()
+        port.drop_fetcher()
 
 
 def _die_with_main_process(lifeline: Descriptor) -> bool:

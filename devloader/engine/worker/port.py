@@ -150,10 +150,13 @@ class Port:
     def close(self) -> None:
         """The socket stays open until the process ends, which is what its closing tells the main process."""
 
-    def loop_ended(self) -> None:
-        if not self.is_set():  # torch's loop swallows KeyboardInterrupt
+    def note_interrupt(self) -> None:
+        if not self.is_set():
             self._status[protocol.STAGE] = protocol.INTERRUPTED
-        vars(self).pop("_fetcher", None)  # so that an iterable dataset's `finally` runs before the process ends
+
+    def drop_fetcher(self) -> None:
+        """So that an iterable dataset's `finally` runs before the process ends."""
+        vars(self).pop("_fetcher", None)
 
 
 class _PortableError:
