@@ -76,7 +76,7 @@ class Stream(data.IterableDataset):
         {"timeout": -1},
         {"timeout": 1},
         {"prefetch_factor": 2},
-        {"prefetch_factor": 0, "num_workers": 1},
+        {"prefetch_factor": -1, "num_workers": 1},
         {"persistent_workers": True},
         {"shuffle": True, "sampler": [0]},
         {"batch_sampler": [[0]], "batch_size": 2},

@@ -151,7 +151,7 @@ def test_start_method(method):
     def run(kind, context):
         torch.manual_seed(0)
         options = {"num_workers": 1, "persistent_workers": True, "multiprocessing_context": context}
-        loader = kind(Made(drawn, 12), batch_size=2, shuffle=True, **options)
+        loader = kind(Made(drawn, 12), batch_size=2, shuffle=True, prefetch_factor=300, **options)
         return loader, outcomes(loader) + outcomes(loader)
 
     loader, ours = run(DataLoader, method)

@@ -85,6 +85,22 @@ def test_copies_run_on_one_side_stream_from_pinned_memory(device, workers):
     assert copies[0][0] != runtime.current_stream(device)
 
 
+class Uneven(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        worker = torch.utils.data.get_worker_info().id
+        return (torch.full((LARGE,), 10 * worker + i) for i in range(1 + 4 * worker))
+
+
+@one_card
+@pinned_and_moved
+@pytest.mark.parametrize("in_order", [True, False])
+def test_looking_ahead_past_a_worker_that_has_run_out(device, options, in_order):
+    loader = DataLoader(Uneven(), num_workers=2, persistent_workers=True, in_order=in_order, **options)
+    next(iter(loader))
+    found = [extremes(batch) for batch in loader]
+    assert (found if in_order else sorted(found)) == [[i, i] for i in (0, 10, 11, 12, 13, 14)]
+
+
 @simulated
 @with_and_without_workers
 def test_race_is_found_when_the_stream_does_not_wait(device, workers, mocker):
