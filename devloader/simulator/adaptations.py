@@ -12,9 +12,10 @@ import torch
 import torch.utils.checkpoint
 from torch.utils._device import DeviceContext
 
-from devloader.simulator import autograd, mode, streams, transfers
+from devloader.simulator import autograd, mode, rules, streams, transfers
 from devloader.simulator.device import TorchDevice, parse
 from devloader.simulator.host import Host
+from devloader.simulator.operations import tensors_in
 from devloader.simulator.patches import Patches, impostor
 
 __tracebackhide__ = True
@@ -93,13 +94,16 @@ def _follow_indexing(host: Host) -> object:
     key = torch._C.DispatchKey.BackendSelect
 
     def index(tensor: torch.Tensor, indices: list[torch.Tensor | None]) -> Any:
+        card = host.memory.card_of(tensor)
+        if mode.is_on() and not autograd.in_backward():  # else it may be one of torch's own temporaries
+            rules.check_indices(host, card, tensors_in(indices))
         with torch._C.DisableTorchFunction():
             guard = torch._C.ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(key))  # type: ignore[attr-defined]
             try:
                 result = torch.ops.aten.index.Tensor(tensor, indices)
             finally:
                 del guard
-        host.memory.place(result, host.memory.card_of(tensor))
+        host.memory.place(result, card)
         return result
 
     library = torch.library.Library("aten", "IMPL")

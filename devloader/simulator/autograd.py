@@ -16,6 +16,10 @@ __tracebackhide__ = True
 _SOURCE = "devloader.source"
 
 
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() >= 0
+
+
 def mark_transfer(host: Host, node: Any, source: int | None) -> None:
     """`node` is the backward of a copy from `source`: the graph behind it is on that device."""
 

@@ -8,8 +8,9 @@ from typing import Any
 
 import torch
 
-from devloader.simulator import transfers
+from devloader.simulator import autograd, transfers
 from devloader.simulator.device import CPU, TorchDevice, unsupported
+from devloader.simulator.host import Host
 from devloader.simulator.operations import Call, common_card, operate, run_on, tensors_in
 from devloader.simulator.streams import current_stream
 
@@ -71,15 +72,19 @@ def _register_hook(call: Call) -> Any:
     return call.func(call.args[0], placed)
 
 
+def check_indices(host: Host, card: int | None, indices: list[torch.Tensor]) -> None:
+    """Indices may be on the CPU whatever they index."""
+    if any(index.dim() > 0 and host.memory.card_of(index) not in (None, card) for index in indices):
+        raise RuntimeError(
+            f"indices should be either on cpu or on the same device as the indexed tensor ({host.device(card)})"
+        )
+
+
 def _index(call: Call) -> Any:
-    """Indices may be on the CPU whatever they index. A value that is assigned to a slice is simply copied."""
-    host, card = call.host, _card(call)
+    card = _card(call)
     indices = tensors_in(call.args[1:2] or call.kwargs.get("indices", ()))
-    for index in indices:
-        if index.dim() > 0 and host.memory.card_of(index) not in (None, card):
-            raise RuntimeError(
-                f"indices should be either on cpu or on the same device as the indexed tensor ({host.device(card)})"
-            )
+    check_indices(call.host, card, indices)
+    # A value that is assigned to a mere slice is copied, from anywhere.
     if any(index.dim() > 0 for index in indices):
         common_card(call, [call.args[0], *tensors_in(call.args[2:3])])
     result = run_on(call, card)
@@ -134,7 +139,7 @@ def scripted(call: Call) -> Any:
 
 def _operator(call: Call) -> Any:
     """`torch.ops`. In a backward pass a dispatch mode calls these on the engine's temporaries, which are on no card."""
-    return scripted(call) if torch._C._current_graph_task_id() >= 0 else ordinary(call)
+    return scripted(call) if autograd.in_backward() else ordinary(call)
 
 
 def _first_card(cards: list[int | None]) -> int | None:
