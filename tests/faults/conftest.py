@@ -22,8 +22,9 @@ _ZYGOTE = pytest.StashKey[subprocess.Popen]()
 
 
 def _zygote(config):
-    if _ZYGOTE not in config.stash:
+    if _ZYGOTE not in config.stash or config.stash[_ZYGOTE].poll() is not None:
         environment = {name: value for name, value in os.environ.items() if name not in VARIABLES}
+        environment["EXCEPTIONGROUP_NO_PATCH"] = "1"  # or pytest would lend an old Python the printing of notes
         config.stash[_ZYGOTE] = process = subprocess.Popen(
             [sys.executable, "-m", zygote.__name__],
             stdin=subprocess.PIPE,
@@ -35,13 +36,21 @@ def _zygote(config):
     return config.stash[_ZYGOTE]
 
 
+def _hung_seconds(item):
+    return 900 if item.get_closest_marker("slow") else 100
+
+
+def pytest_itemcollected(item):
+    item.add_marker(pytest.mark.timeout(_hung_seconds(item) + 20))  # the test's process shows its stacks first
+
+
 def pytest_pyfunc_call(pyfuncitem):
     if sys.platform != "linux":
         pytest.skip("these faults are Linux's")
     server = _zygote(pyfuncitem.config)
     parameters = pyfuncitem.callspec.params if hasattr(pyfuncitem, "callspec") else {}
     with tempfile.TemporaryDirectory() as directory:  # pytest's own are too long to hold a socket
-        pickle.dump((pyfuncitem.function, parameters, directory), server.stdin)
+        pickle.dump((pyfuncitem.function, parameters, directory, _hung_seconds(pyfuncitem)), server.stdin)
         server.stdin.flush()
         session = pickle.load(server.stdout)
         try:
@@ -49,7 +58,7 @@ def pytest_pyfunc_call(pyfuncitem):
         except BaseException:  # out of time, or Ctrl-C
             kill_session(session)
             server.kill()
-            del pyfuncitem.config.stash[_ZYGOTE]
+            server.wait()
             raise
         kill_session(session)
         output = Path(directory, zygote.OUTPUT).read_text(errors="replace")

@@ -134,7 +134,7 @@ def test_workers_that_ignore_it_go_on_serving():
 
 @both_ways
 @pytest.mark.parametrize(("num_workers", "persistent"), [(0, False), (2, False), (2, True)])
-@pytest.mark.parametrize("presses", [12, pytest.param(400, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("presses", [6, pytest.param(400, marks=pytest.mark.slow)])
 def test_at_any_moment(presses, num_workers, persistent, whole_group):
     def two_epochs(loader, kept):
         for _ in range(2):

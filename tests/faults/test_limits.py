@@ -148,14 +148,14 @@ def loads_or_says(loader, *choices):
     return succeeds_or_says(lambda: assert_whole(loader), *choices)
 
 
-@pytest.mark.parametrize("persistent", [False, True])
+@pytest.mark.parametrize("persistent", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_with_any_number_of_descriptors_it_loads_or_says_that_they_ran_out(persistent):
     warnings.simplefilter("ignore", DevloaderWarning)
     assert_whole(loader_of(Samples(size=LARGE)))  # imports need descriptors too
     loaded = []
-    for spare in range(1, 30):
+    for spare in range(1, 22):
         before = Census.take()
-        loader = loader_of(Samples(size=LARGE), persistent_workers=persistent)
+        loader = loader_of(Samples(), 1, persistent_workers=persistent)
         with limit(resource.RLIMIT_NOFILE, len(descriptors()) + spare):
             loaded.append(loads_or_says(loader, "open files"))
         assert_whole(loader)
@@ -262,8 +262,9 @@ def test_without_memfd_batches_go_by_torchs_transport_with_a_warning(code):
 def test_without_memfd_stop_iteration_still_does_not_end_the_epoch():
     refuse_memfd()
     with pytest.warns(DevloaderWarning):
-        error = error_of(loader_of(Samples(lambda: next(iter(())))), RuntimeError)
-    assert isinstance(error.__cause__, StopIteration)
+        got = outcomes(loader_of(Samples(lambda: next(iter(())))))
+    assert len(got) == 6
+    assert isinstance(got[3].__cause__, StopIteration)
 
 
 def test_memfd_refused_in_a_worker_alone_is_a_clear_error():

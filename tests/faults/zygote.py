@@ -17,7 +17,6 @@ from tests.faults.leftovers import Census
 
 OUTPUT = "output"
 SKIPPED = 77
-_HUNG_SECONDS = 100
 
 
 def serve():
@@ -37,7 +36,7 @@ def _answer(value):
     os.write(1, pickle.dumps(value))
 
 
-def _run(test, parameters, directory):
+def _run(test, parameters, directory, hung_seconds):
     os.setsid()
     os.chdir(directory)
     os.mkdir("tmp")
@@ -47,7 +46,7 @@ def _run(test, parameters, directory):
             os.dup2(file.fileno(), fd)
     faulthandler.enable()
     faulthandler.register(signal.SIGALRM, chain=True)  # the stacks, then the end
-    signal.alarm(_HUNG_SECONDS)
+    signal.alarm(hung_seconds)
     try:
         before = Census.take()
         test(**parameters)

@@ -36,16 +36,16 @@ from tests.faults.kit import (
 )
 from tests.faults.leftovers import descriptors, is_running, wait_until, workers
 from tests.faults.processes import in_a_forked_child, on_a_thread, run_to_exit
-from tests.soak.recipes import ARMED, STACKED, Recipe
+from tests.soak.recipes import ARMED, Recipe
 
 FAULTS = {}
 
 
-def fault(weight, **needs):
-    """`needs` narrows the recipes that are drawn for it."""
+def fault(weight, workers=(0, 1, 1, 2, 2, 2, 2, 3)):
+    """`workers` is what num_workers is drawn from."""
 
     def register(function):
-        FAULTS[function.__name__] = (function, weight, needs)
+        FAULTS[function.__name__] = (function, weight, workers)
         return function
 
     return register
@@ -128,9 +128,10 @@ def stop_iteration(trial):
     return one_batch_fails(trial, functools.partial(throw, StopIteration), RuntimeError, "StopIteration")
 
 
-@fault(5, fields=STACKED)
+@fault(5)
 def samples_do_not_collate(trial):
-    odd, kind, part = trial.rng.choice([(type(None), TypeError, "None"), (torch.Tensor, RuntimeError, "shape [0]")])
+    for_none = AttributeError if trial.recipe.num_workers else TypeError  # as with torch
+    odd, kind, part = trial.rng.choice([(type(None), for_none, "None"), (torch.Tensor, RuntimeError, "shape [0]")])
     strike, where = functools.partial(with_data, odd), f"index {trial.recipe.bad_index}"
     return one_batch_fails(trial, strike, kind, part, where, field="floats", collation="default")
 
@@ -257,7 +258,7 @@ def iterator_from_an_ended_thread(trial):
 
 @fault(3)
 def several_loaders_at_once(trial):
-    recipes = [forked(trial), Recipe.draw(trial.rng, 0), Recipe.draw(trial.rng, 0)]
+    recipes = [forked(trial), Recipe.draw(trial.rng, 0, SOME), Recipe.draw(trial.rng, 0, [0, 1])]
     list(zip(*(trial.checking(recipe.loader(), recipe) for recipe in recipes)))
     return trial.recipe.loader()
 

@@ -83,10 +83,10 @@ class Recipe:
     fault: Optional[Callable] = None  # given the target's last sample, once while armed; returns what replaces it
 
     @classmethod
-    def draw(cls, rng, batches, workers=(0, 1, 1, 2, 2, 2, 2, 3), fields=FIELDS):
+    def draw(cls, rng, batches, workers):
         """With `batches` on average: many where they are light, and a few where they are heavy."""
         heavy = rng.random() < 0.4
-        field = rng.choice(list(fields))
+        field = rng.choice(list(FIELDS))
         options = {"num_workers": rng.choice(workers)}
         if options["num_workers"]:
             options.update(

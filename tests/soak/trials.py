@@ -32,8 +32,8 @@ class Trial:
     def __init__(self, seed, number, batches, kept):
         self.rng = random.Random(f"{seed} {number}")
         (self.name,) = self.rng.choices(list(FAULTS), [weight for _, weight, _ in FAULTS.values()])
-        self._strike, _, needs = FAULTS[self.name]
-        self.recipe = Recipe.draw(self.rng, batches, **needs)
+        self._strike, _, workers = FAULTS[self.name]
+        self.recipe = Recipe.draw(self.rng, batches, workers)
         self.batches = self.through_workers = 0
         self.note = ""
         self._kept = kept
