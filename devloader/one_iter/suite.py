@@ -53,7 +53,9 @@ def read_suite(path: Path, tolerance: Tolerance, timeout: float) -> list[Entry]:
 
 def _entries(document: dict[str, Any], folder: Path, tolerance: Tolerance, timeout: float) -> list[Entry]:
     version = document.get("format", _FORMAT)
-    if type(version) is not int or version != _FORMAT:
+    if type(version) is not int:
+        raise SuiteError(f"format = {version!r} is not valid. Write format = {_FORMAT}, without quotes.")
+    if version != _FORMAT:
         raise SuiteError(f"format = {version!r}, but this devloader reads format = {_FORMAT}. A newer one may read it.")
     _refuse_unknown_keys(document, ("format", "entry"))
     tables = document.get("entry")

@@ -65,6 +65,22 @@ def test_a_device_that_draws_more_and_in_another_layout(one_iter):
     )
 
 
+def test_draws_keep_their_device_and_dtype(one_iter):
+    assert_agrees(
+        one_iter("""
+        half = torch.ones(4, dtype=torch.bfloat16, device=device)
+        assert torch.randperm(torch.tensor(3, device=device)).device.type == "cpu"
+        assert torch.multinomial(half, 2).dtype == torch.int64
+        assert torch.randn(2, device=device, requires_grad=True).is_leaf
+        draws = [torch.rand_like(half), half.clone().normal_()]
+        draws += [torch.normal(half, 1.0), torch.rand(4, out=half.clone())]
+        assert all(draw.dtype == half.dtype and draw.device == half.device for draw in draws)
+        next(iter(DataLoader([torch.ones(3, 3)[:1, 0]], None)))
+        train(mlp(), torch.cat(draws).float().view(2, 8))
+        """)
+    )
+
+
 def test_weights_and_batches_that_no_seed_reaches(one_iter):
     outcome = assert_agrees(
         one_iter("""

@@ -16,8 +16,11 @@ import torch
 from devloader.run.hooks import wrap
 from devloader.simulator.patches import impostor
 
-_FACTORIES = ("rand", "randn", "randint", "randperm", "normal", "rand_like", "randn_like", "randint_like")
-_SAMPLERS = ("bernoulli", "multinomial", "poisson", "binomial", "_standard_gamma", "_sample_dirichlet")
+_FACTORIES = ("rand", "randn", "randint", "randperm")  # a tensor among their arguments is only a size or a bound
+_SAMPLERS = (
+    "bernoulli", "binomial", "multinomial", "normal", "poisson", "rand_like", "randint_like", "randn_like",
+    "_sample_dirichlet", "_standard_gamma",
+)  # fmt: skip
 _METHODS = (
     "bernoulli", "multinomial", "bernoulli_", "cauchy_", "exponential_", "geometric_", "log_normal_", "normal_",
     "random_", "uniform_",
@@ -128,11 +131,11 @@ def _full(dtype: Any) -> Any:
 
 def _drawn(draw: Callable[..., torch.Tensor], /, *args: Any, **kwargs: Any) -> torch.Tensor:
     if (out := kwargs.pop("out", None)) is not None:
-        if not any(isinstance(value, torch.Tensor) for value in args):
+        if draw.__name__ in _FACTORIES:
             kwargs.setdefault("dtype", out.dtype)
         result = _drawn(draw, *args, **kwargs)
         return out.resize_(result.shape).copy_(result)  # type: ignore[no-any-return]
-    values = (*args, *kwargs.values())
+    values = () if draw.__name__ in _FACTORIES else (*args, *kwargs.values())
     like = next((value for value in values if isinstance(value, torch.Tensor)), None)
     named = kwargs.get("device")
     device = like.device if like is not None and named is None else torch.empty(0, device=named).device

@@ -43,7 +43,8 @@ def pieces(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
 
 def on_host(piece: torch.Tensor) -> torch.Tensor:
     """The values as a plain, flat and contiguous CPU tensor."""
-    return piece.cpu().as_subclass(torch.Tensor).resolve_conj().resolve_neg().contiguous().view(-1)
+    values = piece.cpu().as_subclass(torch.Tensor).resolve_conj().resolve_neg().contiguous()
+    return values.as_strided((values.numel(),), (1,))  # view() leaves a single element any stride
 
 
 def overwrite(piece: torch.Tensor, values: torch.Tensor) -> None:
