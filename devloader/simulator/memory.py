@@ -11,7 +11,6 @@ import ctypes
 import mmap
 import os
 import threading
-import weakref
 from collections import Counter
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -23,15 +22,8 @@ from torch.multiprocessing.reductions import StorageWeakRef
 _storage_id: Callable[[torch.Tensor], int] = torch._C._storage_id  # type: ignore[attr-defined]
 _MS_ASYNC = 1
 _FIRST_SWEEP = 64  # dead storages are dropped from a table whenever it has doubled, once it has this many
-
-
-def _storage_objects_last() -> bool:
-    """Whether a storage has one Python object for all its life. In torch 2.0 each call makes another."""
-    tensor = torch.empty(0, device="cpu")
-    return tensor.untyped_storage() is tensor.untyped_storage()
-
-
-_STORAGE_OBJECTS_LAST = _storage_objects_last()
+# What is left of a dead storage splits the free heap, which slows large allocations. So those bring on a sweep too.
+_BYTES_PER_POLL = 16 << 10
 
 
 class Span(NamedTuple):
@@ -94,7 +86,9 @@ def span_of(tensor: torch.Tensor) -> Span:
 class _Tag(NamedTuple):
     card: int
     nbytes: int
-    watch: Any  # a weak reference to the storage
+    # It keeps a new storage from getting this one's key. A weakref would not do: the garbage collector clears those of
+    # a storage's Python object while the storage lives on.
+    storage: StorageWeakRef
 
 
 class _PinnedBlocks:
@@ -135,6 +129,7 @@ class Memory:
         self._allocated: Counter[int] = Counter()
         self._tags: dict[int | None, _Tag] = {}
         self._sweep_at = _FIRST_SWEEP
+        self._unswept_bytes = 0
         self._pinned = _PinnedBlocks()
         self._registered: dict[int, Span] = {}
 
@@ -154,20 +149,16 @@ class Memory:
         self._untag(key)
         if card is None:
             return
-        if _STORAGE_OBJECTS_LAST:
-            watch: Any = weakref.ref(storage, lambda _: self._untag(key))
-        else:
-            # This has to be polled. Until then it holds the key against reuse, and fragments the heap.
-            watch = StorageWeakRef(storage)
-            if len(self._tags) > self._sweep_at:
-                self._sweep()
-        self._tags[key] = tag = _Tag(card, storage.nbytes(), watch)
-        self._allocated[card] += tag.nbytes
+        nbytes = storage.nbytes()
+        self._unswept_bytes += nbytes
+        if len(self._tags) > self._sweep_at or self._unswept_bytes > len(self._tags) * _BYTES_PER_POLL:
+            self._sweep()
+        self._tags[key] = _Tag(card, nbytes, StorageWeakRef(storage))
+        self._allocated[card] += nbytes
         self.peak[card] = max(self.peak[card], self._allocated[card])
 
     def allocated(self, card: int) -> int:
-        if not _STORAGE_OBJECTS_LAST:
-            self._sweep()
+        self._sweep()
         return self._allocated[card]
 
     def _untag(self, key: int | None) -> None:
@@ -176,8 +167,9 @@ class Memory:
 
     def _sweep(self) -> None:
         for key, tag in self._tags.copy().items():
-            if tag.watch.expired():
+            if tag.storage.expired():
                 self._untag(key)
+        self._unswept_bytes = 0
         self._sweep_at = 2 * len(self._tags) + _FIRST_SWEEP
 
     def pin(self, tensor: torch.Tensor) -> None:

@@ -1,6 +1,7 @@
 """Where tensors end up. Most of these run on a real card too, where there is one."""
 
 import copy
+import gc
 import io
 import pickle
 import threading
@@ -176,6 +177,16 @@ def test_memory_is_counted_while_tensors_live(device):
     assert (runtime.memory_allocated(), runtime.memory_allocated(1)) == (1024, 0)
     del view
     assert (runtime.memory_allocated(), runtime.max_memory_allocated()) == (0, 1024)
+
+
+@on_simulators
+def test_a_tensor_stays_on_its_card_when_its_storage_object_is_collected(device):
+    x = torch.ones(1, device=device)
+    cycle = [x.untyped_storage()]
+    cycle.append(cycle)
+    del cycle
+    gc.collect(0)
+    assert x.device == device
 
 
 @on_simulators
