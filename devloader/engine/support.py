@@ -10,6 +10,7 @@ from multiprocessing.context import BaseContext
 import torch
 from torch.utils.data import _utils, dataloader
 
+from devloader.engine.interrupts import HeldInterrupt
 from devloader.engine.memory.system import memory_file
 from devloader.engine.transport.channel import socket_pair
 from devloader.engine.worker.launch import PORT_PARAMETERS, parameters_of
@@ -50,9 +51,9 @@ def _obstacle() -> str | None:
     if missing:
         return f"torch {torch.__version__} has no {missing[0]} where devloader expects it"
     try:
-        memory_file().close()
-        for end in socket_pair():
-            end.close()
+        with HeldInterrupt():
+            for probe in (memory_file(), *socket_pair()):
+                probe.close()
     except OSError as error:
         return f"this system gives it no memory file or no Unix socket ({error})"
     return None

@@ -43,7 +43,7 @@ class WorkerIterator(Iterator, _MultiProcessingDataLoaderIter):
         pool.serve(self._state)
         self._memory_kills = diagnosis.memory_kills()
         self._crew = crew = Crew(self._context, pool, self._state.usual_bytes)
-        # Runs with this iterator's last reference or, ahead of multiprocessing's own wait for its children, at exit.
+        # For a shutdown that was interrupted, and for the exit, ahead of multiprocessing's own wait for its children.
         self._close_crew = multiprocessing.util.Finalize(self, crew.close, exitpriority=0)
         try:
             super().__init__(LoaderView(loader, multiprocessing_context=crew))
@@ -206,7 +206,8 @@ class WorkerIterator(Iterator, _MultiProcessingDataLoaderIter):
         finally:
             self._state.usual_bytes = crew.usual_bytes
             self._task_info = {}
-            self._close_crew()
+            crew.close()
+            self._close_crew.cancel()
 
 
 class _Interrupted(RuntimeError):

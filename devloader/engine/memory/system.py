@@ -1,16 +1,18 @@
-"""The few things the engine needs from the operating system that Python does not offer as it needs them."""
+"""Memory files and mappings of them, and what becomes of both at a fork."""
 
 from __future__ import annotations
 
 import ctypes
 import errno
-import functools
 import mmap
 import os
 import sys
 import weakref
 from collections.abc import Callable
 from typing import Any, ClassVar, Protocol
+
+from devloader.engine.interrupts import HeldInterrupt
+from devloader.engine.libc import checked, libc
 
 MAP_POPULATE = 0x8000  # in the mmap module from Python 3.10
 _MAP_FIXED = 0x10
@@ -42,24 +44,6 @@ def on_fork(**hooks: Callable[[], object]) -> None:
 on_fork(after_in_child=_close_inherited)
 
 
-@functools.cache
-def _libc() -> Any:
-    libc = ctypes.CDLL(None, use_errno=True)
-    span: list[Any] = [ctypes.c_void_p, ctypes.c_size_t]
-    libc.mmap.restype = ctypes.c_ssize_t
-    libc.mmap.argtypes = [*span, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long]
-    libc.munmap.argtypes = span
-    libc.madvise.argtypes = [*span, ctypes.c_int]
-    return libc
-
-
-def _checked(result: int) -> int:
-    if result == -1:
-        code = ctypes.get_errno()
-        raise OSError(code, os.strerror(code))
-    return result
-
-
 class Descriptor:
     """A file descriptor that closes with its last reference, so that whatever an error drops is not leaked."""
 
@@ -76,9 +60,9 @@ class Descriptor:
 
 def memory_file() -> Descriptor:
     """A new file in memory, outside /dev/shm and its size limit. Some builds of Python lack `os.memfd_create`."""
-    if not hasattr(_libc(), "memfd_create"):
+    if not hasattr(libc(), "memfd_create"):
         raise OSError(errno.ENOSYS, "this C library has no memfd_create")
-    return Descriptor(_checked(_libc().memfd_create(b"devloader", _MFD_CLOEXEC)))
+    return Descriptor(checked(libc().memfd_create(b"devloader", _MFD_CLOEXEC)))
 
 
 def whole_pages(nbytes: int) -> int:
@@ -90,14 +74,14 @@ def advise(address: int, nbytes: int, advice: int) -> None:
     start = whole_pages(address)
     length = (address + nbytes - start) // mmap.PAGESIZE * mmap.PAGESIZE
     if length > 0:
-        _libc().madvise(start, length, advice)
+        libc().madvise(start, length, advice)
 
 
 def keep_heap() -> None:
     """Stop malloc from returning a batch's samples to the kernel, only to fault them in again for the next."""
-    if hasattr(_libc(), "mallopt") and not any(name.startswith("MALLOC_") for name in os.environ):
-        _libc().mallopt(_M_MMAP_THRESHOLD, 32 << 20)
-        _libc().mallopt(_M_TRIM_THRESHOLD, 256 << 20)
+    if hasattr(libc(), "mallopt") and not any(name.startswith("MALLOC_") for name in os.environ):
+        libc().mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+        libc().mallopt(_M_TRIM_THRESHOLD, 256 << 20)
 
 
 class Mapping:
@@ -107,8 +91,9 @@ class Mapping:
 
     def __init__(self, file: Descriptor, size: int) -> None:
         self.size = size
-        self.address = self._map(file, 0, 0, size, mmap.MAP_SHARED)
-        weakref.finalize(self, _libc().munmap, self.address, size).atexit = False
+        with HeldInterrupt():
+            self.address = self._map(file, 0, 0, size, mmap.MAP_SHARED)
+            weakref.finalize(self, libc().munmap, self.address, size).atexit = False
         self.alive.add(self)
 
     def slice(self, start: int, nbytes: int) -> memoryview:
@@ -126,7 +111,7 @@ class Mapping:
 
     @staticmethod
     def _map(file: Descriptor, address: int, offset: int, size: int, flags: int) -> int:
-        return _checked(_libc().mmap(address, size, mmap.PROT_READ | mmap.PROT_WRITE, flags, file.fd, offset))
+        return checked(libc().mmap(address, size, mmap.PROT_READ | mmap.PROT_WRITE, flags, file.fd, offset))
 
 
 def explain_limit(error: OSError, wanted: str) -> OSError:

@@ -10,6 +10,7 @@ import socket
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from devloader.engine.interrupts import HeldInterrupt
 from devloader.engine.memory.system import MAP_POPULATE, Descriptor, memory_file
 
 # A socket's buffer takes about 200 kB. A longer message goes in a memory file of its own, behind this packet.
@@ -37,7 +38,8 @@ def socket_pair() -> tuple[socket.socket, socket.socket]:
 def packet(pickled: bytes, files: Sequence[Descriptor] = ()) -> Packet:
     if len(pickled) <= _MOST_INLINE:
         return Packet(pickled, files)
-    overflow = memory_file()
+    with HeldInterrupt():
+        overflow = memory_file()
     with open(overflow.fd, "wb", closefd=False) as stream:
         stream.write(pickled)
     return Packet(_IN_FILE, [*files, overflow])

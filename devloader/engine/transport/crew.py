@@ -7,6 +7,7 @@ task is answered: an iterable dataset that has run out skips the rest.
 from __future__ import annotations
 
 import collections
+import contextlib
 import errno
 import multiprocessing.process
 import multiprocessing.util
@@ -22,18 +23,19 @@ from typing import Any
 from torch.utils.data import _utils
 
 from devloader.engine.batches.packing import Packed
+from devloader.engine.interrupts import HeldInterrupt
 from devloader.engine.memory import retirement
 from devloader.engine.memory.arena import Arena
 from devloader.engine.memory.block import Block
 from devloader.engine.memory.system import Descriptor, explain_limit, explain_no_memory, on_fork
 from devloader.engine.transport import channel, protocol
-from devloader.engine.transport.interrupts import HeldInterrupt
 from devloader.engine.transport.link import Link
 from devloader.engine.transport.reply import Costs, Reply
 from devloader.engine.worker.launch import Launch, run_worker
 
 # A dead worker's socket stays open if a process that it started has inherited it, so its pulse is taken too.
 _PULSE_SECONDS = 0.5
+_NO_HOLD = contextlib.nullcontext()
 _NO_ROOM = (errno.ENOMEM, errno.EMFILE)
 
 # Also keeps a crew's sockets from being finalized ahead of its iterator, when that is part of a garbage cycle.
@@ -133,7 +135,10 @@ class Crew:
             link.flush()
         readable = [fd for fd, event in events if event != select.POLLOUT and not self._closed]
         for fd in readable:
-            self._read(self._heard[fd])
+            link = self._heard[fd]
+            # Only where a descriptor is likely to come, so that an ordinary batch does not pay for it.
+            with HeldInterrupt() if link.sent_files or (self.usual_bytes and link.is_without_loan()) else _NO_HOLD:
+                self._read(link)
         if events and not readable and seconds:
             time.sleep(0.001)  # a socket with room may still refuse descriptors
         return bool(readable)
@@ -145,43 +150,40 @@ class Crew:
 
     def close(self) -> None:
         """Stop the workers, with the time that torch gives them: each to leave by itself, then each after SIGTERM."""
-        if self.disowned:
+        if self.disowned or self not in _running:
             return
-        self._closed = True
-        running = [link.process for link in self.links if hasattr(link, "process") and link.process.pid is not None]
-        try:
-            for link in self.links:
-                link.hang_up()
-            if not multiprocessing.util.is_exiting():
-                _join(running)
-        finally:
+        with HeldInterrupt() as interrupt:
+            self._closed = True
+            running = [link.process for link in self.links if hasattr(link, "process") and link.process.pid is not None]
             try:
+                for link in self.links:
+                    link.hang_up()
+                if not multiprocessing.util.is_exiting():
+                    _wait_for(running, interrupt)
                 for process in running:
                     process.terminate()
-                _join(running)
+                _wait_for(running, interrupt)
             finally:
                 self._clear_up(running)
 
     def _clear_up(self, running: list[BaseProcess]) -> None:
-        interrupt = HeldInterrupt()
-        try:
-            links, self.links = self.links, []
-            _running.discard(self)
-            self._heard.clear()
-            self._inbox.clear()
-            self._lost = None
-            for link in links:
-                link.close()
+        links, self.links = self.links, []
+        _running.discard(self)
+        self._heard.clear()
+        self._inbox.clear()
+        self._lost = None
+        for link in links:
+            link.close()
+        for process in running:
+            process.kill()
+            process.join(_utils.MP_STATUS_CHECK_INTERVAL)
+        self._discard_arrived()
+        if all(process.exitcode is not None for process in running):
             for process in running:
-                process.kill()
-            _join(running)
-            self._discard_arrived()
-            if all(process.exitcode is not None for process in running):
-                for link in links:
-                    self._end_loans(link)
-                retirement.child_gone(self)
-        finally:
-            interrupt.release()
+                process._popen.close()  # type: ignore[attr-defined]  # its pipes; `process.close` would break `is_alive`
+            for link in links:
+                self._end_loans(link)
+            retirement.child_gone(self)
 
     def _lend(self) -> Block | None:
         return self._arena.lend(self.usual_bytes) if self.usual_bytes else None
@@ -199,6 +201,7 @@ class Crew:
             remedy = "Raise the limit on open files (ulimit -n) or on memory, or lower num_workers or prefetch_factor."
             self._lose(link, f"sent a batch that could not be received: {error.strerror}. {remedy}")
             return
+        link.sent_files = bool(files)
         if message[0] == protocol.BATCH:
             reply = self._accept(link, files, *message[1:])
             self.arrived[reply.task] = reply
@@ -270,9 +273,11 @@ class Crew:
                 self._lost = WorkerLost(link, reason)
 
 
-def _join(processes: list[BaseProcess]) -> None:
+def _wait_for(processes: list[BaseProcess], interrupt: HeldInterrupt) -> None:
     for process in processes:
-        process.join(_utils.MP_STATUS_CHECK_INTERVAL)
+        deadline = time.monotonic() + _utils.MP_STATUS_CHECK_INTERVAL
+        while process.is_alive() and time.monotonic() < deadline and not interrupt.pressed:
+            process.join(0.1)
 
 
 def _disown_inherited() -> None:

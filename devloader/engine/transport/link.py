@@ -25,6 +25,7 @@ class Link:
         # The main process never waits to send.
         self.outbox: collections.deque[tuple[bytes, list[Descriptor]]] = collections.deque()
         self.dismissed = False
+        self.sent_files = True  # with its last message
         self._lend = lend
         self._forgotten: list[bytes] = []
 
@@ -72,6 +73,10 @@ class Link:
 
     def forget(self, block_id: bytes) -> None:
         self._forgotten.append(block_id)
+
+    def is_without_loan(self) -> bool:
+        """For the task that it will answer next."""
+        return next(iter(self.tasks.values()), (None, None))[1] is None
 
     def end_loans(self) -> list[Block]:
         """Only once the worker can no longer write to them."""

@@ -18,9 +18,9 @@ from multiprocessing import reduction
 from typing import Any
 
 from devloader.engine.batches import blame
+from devloader.engine.interrupts import HeldInterrupt
 from devloader.engine.memory.system import Descriptor, keep_heap, memory_file
 from devloader.engine.transport import channel, protocol
-from devloader.engine.transport.interrupts import HeldInterrupt
 from devloader.engine.worker.port import Port
 
 # The parameters of torch's worker loop that the port stands in for.
