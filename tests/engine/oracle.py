@@ -69,7 +69,8 @@ class _Outliner:
         if isinstance(value, torch.Tensor):
             contents = self.tensor(value)
         elif isinstance(value, np.ndarray):
-            data = self.visit(value.tolist()) if value.dtype == object else zlib.crc32(value.tobytes())
+            exact = value.astype(float) if value.dtype == np.longdouble else value  # whose padding is arbitrary
+            data = self.visit(value.tolist()) if value.dtype == object else zlib.crc32(exact.tobytes())
             contents = (value.dtype, value.shape, value.size and value.strides, value.flags.writeable, data)
         elif isinstance(value, torch.UntypedStorage):
             contents = self.tensor(torch.empty(0, dtype=torch.uint8).set_(value))

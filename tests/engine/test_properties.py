@@ -7,7 +7,7 @@ import random
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from torch.utils import data
 
@@ -24,7 +24,8 @@ runs = pytest.mark.parametrize(("workers", "examples", "at_once"), [(0, 120, 1),
 
 
 def check(examples, test, *strategies):
-    settings(max_examples=examples)(given(*strategies)(test))()
+    # No shrinking: at two forks a try it would run into the time limit, and hide the example.
+    settings(max_examples=examples, phases=[Phase.generate])(given(*strategies)(test))()
 
 
 def several(strategy, count):
