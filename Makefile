@@ -33,8 +33,13 @@ soak: .venv/.test
 bench: .venv/.bench
 	$(BIN)/python -m benchmarks $(ARGS)
 
+# auto: only on a host with no sign of the card or its plugin, and never where CI is set.
+SIMULATE ?= auto
+simulate-yes := --simulate
+simulate-auto = $(shell $(FRAMEWORKS)/bin/python ci/simulate_flag.py $(DEVICE))
+
 one-iter: $(FRAMEWORKS)/.ready
-	$(FRAMEWORKS)/bin/devloader one-iter --device $(DEVICE) --suite ci/models.toml $(ARGS)
+	$(FRAMEWORKS)/bin/devloader one-iter --device $(DEVICE) $(simulate-$(SIMULATE)) --suite ci/models.toml $(ARGS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
