@@ -128,6 +128,11 @@ def test_datasets_that_only_look_like_a_table_are_asked_for_each_row():
         assert_same(dataset, batch_size=4)
 
 
+def test_lists_as_indices_of_a_subset():
+    subset = Subset(TensorDataset(ramp(6)), [5, 3, 1])
+    assert_same(subset, batch_sampler=[[[0, 1], [2, 1]]], raises=True)  # only torch 2.0 takes them
+
+
 def test_row_out_of_range_is_an_error_though_rows_are_empty():
     assert_same(TensorDataset(torch.empty(3, 0)), batch_sampler=[[0, 2], [3]], raises=True)
 
