@@ -7,6 +7,7 @@ import time
 import traceback
 from pathlib import Path
 
+import pytest
 import torch
 from torch.utils.data import Dataset, IterableDataset, get_worker_info
 
@@ -16,6 +17,11 @@ from tests.faults.zygote import OUTPUT
 SMALL, LARGE = 8, 1 << 16  # elements: batches that are copied out of shared memory, and batches that stay in it
 BAD = 113  # the index at fault; no position in a batch, worker id or shape looks like it
 INDICES = range(100, 124)
+
+
+def slow_but(usual, cases):
+    """As parameters, of which only the `usual` ones run by default."""
+    return [case if case in usual else pytest.param(case, marks=pytest.mark.slow) for case in cases]
 
 
 def sample(index, size=SMALL):

@@ -39,6 +39,10 @@ def own_dev_shm(megabytes, full=False):
     _or_skip(_libc.mount(b"tmpfs", b"/dev/shm", b"tmpfs", ctypes.c_ulong(0), options), "mounting a tmpfs")
     if full:
         Path("/dev/shm/filler").write_bytes(bytes(megabytes << 20))
+        if (pid := os.fork()) == 0:
+            os._exit(0)
+        if os.waitpid(pid, 0)[1] != 0:  # Intel's OpenMP, in some builds of torch, writes a file there in every child
+            pytest.skip("with this build of torch no process can fork while /dev/shm is full")
 
 
 def refuse_memfd(code=errno.ENOSYS):

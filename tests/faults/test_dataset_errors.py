@@ -29,6 +29,7 @@ from tests.faults.kit import (
     printed,
     sample,
     shown,
+    slow_but,
 )
 
 with_and_without_workers = pytest.mark.parametrize("workers", [0, 2])
@@ -87,7 +88,9 @@ ERRORS = {
 
 
 @pytest.mark.parametrize("workers", [0, 1])
-@pytest.mark.parametrize("name", ERRORS)
+@pytest.mark.parametrize(
+    "name", slow_but(["ValueError", "KeyError", "FileNotFoundError", "two arguments", "frozen"], ERRORS)
+)
 def test_an_error_keeps_torchs_type_and_its_traceback_and_gains_the_index(name, workers):
     dataset = Samples(raising(*ERRORS[name]))
     theirs, ours = outcomes(torch_loader(dataset, workers))[3], outcomes(loader_of(dataset, workers))[3]
@@ -136,7 +139,9 @@ def test_the_index_is_named_however_samples_are_asked_for(workers):
 
 
 @with_and_without_workers
-@pytest.mark.parametrize("style", ["map", "iterable", "ragged", "collate_fn", "worker_init_fn"])
+@pytest.mark.parametrize(
+    "style", slow_but(["map", "iterable"], ["map", "iterable", "ragged", "collate_fn", "worker_init_fn"])
+)
 def test_after_an_error_the_loop_goes_on_as_torchs_does(style, workers):
     def picky(rows):
         return data.default_collate([failing[int(row[0])] for row in rows])
@@ -258,10 +263,11 @@ MISMATCHES = {
         ["['image']", "[3, 5]", "[3, 7]"],
     ),
 }
+USUAL = ["large tensors", "array rows", "deep", "None tensor", "missing key", "behind a harmless mix"]
 
 
 @pytest.mark.parametrize("workers", [0, 1])
-@pytest.mark.parametrize("name", MISMATCHES)
+@pytest.mark.parametrize("name", slow_but(USUAL, MISMATCHES))
 def test_samples_that_do_not_collate_are_named(name, workers):
     usual, odd, parts = MISMATCHES[name]
     dataset = odd_one(usual, odd)

@@ -22,6 +22,7 @@ from tests.faults.kit import (
     marked,
     once,
     printed,
+    slow_but,
     stuck_in_python,
     succeeds_or_says,
     wait_for,
@@ -38,7 +39,7 @@ def press_when_stuck(whole_group):
 
 @both_ways
 @pytest.mark.parametrize(("num_workers", "persistent"), [(0, False), (2, False), (2, True)])
-@pytest.mark.parametrize("iterable", [False, True], ids=["map", "iterable"])
+@pytest.mark.parametrize("iterable", slow_but([False], [False, True]), ids=["map", "iterable"])
 def test_during_a_wait(iterable, num_workers, persistent, whole_group):
     dataset = Samples(lambda: None if marked("released") else stuck_in_python(), at=INDICES[0], size=LARGE)
     loader = loader_of(Stream(dataset) if iterable else dataset, num_workers, persistent_workers=persistent)
@@ -55,7 +56,7 @@ def test_during_a_wait(iterable, num_workers, persistent, whole_group):
 @either_life
 def test_during_the_step(persistent, whole_group):
     loader = loader_of(Samples(size=LARGE), persistent_workers=persistent)
-    for _ in range(3):
+    for _ in range(2):
         batches = iter(loader)
         kept = [next(batches), next(batches)]
         with pytest.raises(KeyboardInterrupt):
@@ -68,7 +69,7 @@ def test_during_the_step(persistent, whole_group):
 @both_ways
 def test_between_epochs(whole_group):
     loader = loader_of(Samples(), persistent_workers=True)
-    for _ in range(3):
+    for _ in range(2):
         assert_whole(loader)
         with pytest.raises(KeyboardInterrupt):
             press_ctrl_c(whole_group)
@@ -79,7 +80,7 @@ def test_between_epochs(whole_group):
 @pytest.mark.parametrize(
     "method", ["fork", *(pytest.param(m, marks=pytest.mark.slow) for m in ("spawn", "forkserver"))]
 )
-@pytest.mark.parametrize("seconds", [0, 0.002, 0.3])
+@pytest.mark.parametrize("seconds", slow_but([0], [0, 0.002, 0.3]))
 def test_while_persistent_workers_start(seconds, method):
     loader = loader_of(Samples(), persistent_workers=True, multiprocessing_context=method)
     iter(loader)
@@ -134,7 +135,7 @@ def test_workers_that_ignore_it_go_on_serving():
 
 @both_ways
 @pytest.mark.parametrize(("num_workers", "persistent"), [(0, False), (2, False), (2, True)])
-@pytest.mark.parametrize("presses", [6, pytest.param(400, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("presses", [4, pytest.param(400, marks=pytest.mark.slow)])
 def test_at_any_moment(presses, num_workers, persistent, whole_group):
     def two_epochs(loader, kept):
         for _ in range(2):

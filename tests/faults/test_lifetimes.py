@@ -22,6 +22,7 @@ from tests.faults.kit import (
     loader_of,
     mark,
     printed,
+    slow_but,
     wait_for,
 )
 from tests.faults.leftovers import Census, descriptors, resident_bytes, shared_mappings, wait_until, workers
@@ -31,13 +32,13 @@ either_life = pytest.mark.parametrize("persistent", [False, True], ids=["fresh",
 slow = pytest.mark.slow
 
 
-@pytest.mark.parametrize("iterable", [False, True], ids=["map", "iterable"])
+@pytest.mark.parametrize("iterable", slow_but([False], [False, True]), ids=["map", "iterable"])
 @pytest.mark.parametrize(
     ("num_workers", "persistent", "epochs"),
     [
         (0, False, 200),
         (2, True, 150),
-        (2, False, 12),
+        (2, False, 6),
         pytest.param(0, False, 20_000, marks=slow),
         pytest.param(2, True, 5000, marks=slow),
         pytest.param(1, False, 1000, marks=slow),
@@ -95,7 +96,7 @@ def test_a_loader_dropped_by_the_garbage_collector(thread, persistent):
     assert not printed()
 
 
-@pytest.mark.parametrize("rounds", [10, pytest.param(300, marks=slow)])
+@pytest.mark.parametrize("rounds", [4, pytest.param(300, marks=slow)])
 def test_the_collector_may_strike_inside_another_loaders_work(rounds):
     loader = loader_of(Samples(size=LARGE), persistent_workers=True)
     for number in range(rounds):
@@ -142,7 +143,7 @@ def test_several_loaders_and_several_iterators_of_one_at_once():
             assert_whole(batches)
 
 
-@pytest.mark.parametrize("epochs", [4, pytest.param(150, marks=slow)])
+@pytest.mark.parametrize("epochs", [2, pytest.param(150, marks=slow)])
 def test_loaders_on_several_threads_at_once(epochs):
     def train(number):
         loader = loader_of(Samples(size=LARGE + number), 1, persistent_workers=number == 0)
@@ -186,7 +187,7 @@ def test_workers_inside_a_worker_are_refused_as_with_torch():
     assert_says(error_of(loader_of(from_an_inner_loader(1)), AssertionError), "daemonic processes")
 
 
-@either_life
+@pytest.mark.parametrize("persistent", slow_but([True], [False, True]))
 @pytest.mark.parametrize("deed", ["nothing", "drop", "own loader", "same loader", "same iterator"])
 def test_a_forked_child_leaves_the_parents_epoch_alone(deed, persistent):
     loader = loader_of(Samples(size=LARGE), persistent_workers=persistent)

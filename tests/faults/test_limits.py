@@ -1,6 +1,7 @@
 """A small or full /dev/shm, few descriptors, and shared memory that cannot grow."""
 
 import errno
+import importlib
 import os
 import resource
 import warnings
@@ -25,6 +26,7 @@ from tests.faults.kit import (
     loader_of,
     outcomes,
     sample,
+    slow_but,
     succeeds_or_says,
 )
 from tests.faults.leftovers import Census, descriptors
@@ -85,10 +87,11 @@ def ways_to_load(size):
     }
 
 
-WAYS = list(ways_to_load(0))
+WAYS = [way for way in ways_to_load(0) if way != "sparse" or torch.__version__ >= "2.1"]  # as torch can send them
+USUAL = ["tensors", "default_collate inside", "subclass kept by collate_fn", "strided views", "views of a subclass"]
 
 
-@pytest.mark.parametrize("way", [WAYS[0], *(pytest.param(way, marks=pytest.mark.slow) for way in WAYS[1:])])
+@pytest.mark.parametrize("way", slow_but(["tensors"], WAYS))
 def test_batches_larger_than_a_dev_shm_of_64_mb_load(way):
     own_dev_shm(64)
     dataset, options, rows = ways_to_load(17 * MEGABYTE)[way]
@@ -98,10 +101,10 @@ def test_batches_larger_than_a_dev_shm_of_64_mb_load(way):
     else:
         options["sampler"] = indices
     assert_whole(map(rows, loader_of(dataset, **options)), indices)
-    assert not os.listdir("/dev/shm")
+    assert all(name.startswith("__KMP") for name in os.listdir("/dev/shm"))  # Intel's OpenMP leaves these
 
 
-@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("way", slow_but(USUAL, WAYS))
 def test_batches_load_when_dev_shm_is_already_full(way):
     own_dev_shm(1, full=True)
     dataset, options, rows = ways_to_load(LARGE)[way]
@@ -120,7 +123,7 @@ def test_workers_start_when_dev_shm_is_already_full(holds_tensors, method):
     assert_whole(loader_of(dataset, 1, multiprocessing_context=method))
 
 
-@pytest.mark.parametrize("way", [way for way in WAYS if way != "iterable"])
+@pytest.mark.parametrize("way", slow_but(USUAL[-2:], [way for way in WAYS if way != "iterable"]))
 def test_more_batches_are_kept_than_there_are_descriptors(way):
     dataset, options, rows = ways_to_load(SMALL)[way]
     with limit(resource.RLIMIT_NOFILE, 64):
@@ -180,7 +183,9 @@ def test_more_batches_in_flight_than_descriptors_do_not_hang(batch_size):
             succeeds_or_says(epoch, "prefetch_factor")
 
 
-@pytest.mark.parametrize("way", ["tensors", "arrays", "lists", "np.stack", "subclass", "bytes", "iterable"])
+@pytest.mark.parametrize(
+    "way", slow_but(["tensors", "bytes"], ["tensors", "arrays", "lists", "np.stack", "subclass", "bytes", "iterable"])
+)
 def test_a_file_size_limit_below_a_batch_gives_a_clear_error(way):
     dataset, options, rows = ways_to_load(LARGE)[way]
     loader = loader_of(dataset, **options)
@@ -232,6 +237,7 @@ def test_an_address_space_limit_gives_a_clear_error(where):
 
 @pytest.mark.slow
 def test_with_any_address_space_it_loads_or_says_that_it_ran_out():
+    importlib.import_module("numpy.random")  # which each worker would import, and so fail before it has a batch
     assert_whole(loader_of(Samples(size=LARGE)))
     loaded = []
     for megabytes in range(2, 120, 3):
@@ -273,7 +279,7 @@ def test_memfd_refused_in_a_worker_alone_is_a_clear_error():
 
 
 @pytest.mark.parametrize(("batch_size", "batches"), [(100_000, 6), pytest.param(1_000_000, 10, marks=pytest.mark.slow)])
-@pytest.mark.parametrize("as_text", [False, True])
+@pytest.mark.parametrize("as_text", slow_but([False], [False, True]))
 def test_very_large_index_lists_and_very_large_batches_at_once(as_text, batch_size, batches):
     table = torch.arange(batch_size * batches).unsqueeze(1).expand(-1, 16)
     lists = [list(range(start, start + batch_size)) for start in range(0, len(table), batch_size)]

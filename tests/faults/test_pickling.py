@@ -26,6 +26,7 @@ from tests.faults.kit import (
     printed,
     sample,
     shown,
+    slow_but,
 )
 from tests.support import python
 
@@ -79,7 +80,7 @@ def assert_the_rest_is_whole(got):
     assert_whole(got, [index for index in INDICES if index // 4 != BAD // 4])
 
 
-@pytest.mark.parametrize("name", UNPICKLABLE)
+@pytest.mark.parametrize("name", slow_but(["lambda", "lock", "dataclass field", "tensor with a graph"], UNPICKLABLE))
 def test_a_batch_that_cannot_be_pickled_raises_naming_the_field(name):
     make, path, kind = UNPICKLABLE[name]
     got = outcomes(loader_of(Samples(make), 1, collate_fn=list))
@@ -175,7 +176,7 @@ def test_what_cannot_be_sent_to_a_new_worker_is_named(name, method):
     assert_says(error, *parts, repr(method), "top level")
 
 
-@pytest.mark.parametrize("method", [pytest.param("spawn", marks=pytest.mark.slow), "forkserver"])
+@pytest.mark.parametrize("method", slow_but(["forkserver"], ["spawn", "forkserver"]))
 def test_a_notebooks_class_or_function_is_named(method):
     notebook = sys.modules["__main__"] = types.ModuleType("__main__")
     notebook.Samples = Samples
@@ -203,7 +204,7 @@ except RuntimeError as error:
 """
 
 
-@pytest.mark.parametrize("method", ["spawn", pytest.param("forkserver", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("method", slow_but(["spawn"], ["spawn", "forkserver"]))
 def test_a_script_without_a_main_guard_is_told_so(method):
     Path("train.py").write_text(UNGUARDED)
     result = python("train.py", method, cwd=Path.cwd())

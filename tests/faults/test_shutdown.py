@@ -27,6 +27,7 @@ from tests.faults.kit import (
     marked,
     printed,
     sample,
+    slow_but,
     stuck_holding_the_gil,
     stuck_in_native_code,
     stuck_in_python,
@@ -84,7 +85,7 @@ def train(fault, then=lambda: None, **options):
 
 
 @pytest.mark.parametrize("busy", [stuck_in_python, stuck_in_native_code, stuck_holding_the_gil, deaf_to_signals])
-@pytest.mark.parametrize("name", ["SIGKILL", "SIGTERM"])
+@pytest.mark.parametrize("name", slow_but(["SIGKILL"], ["SIGKILL", "SIGTERM"]))
 def test_busy_workers_do_not_outlive_a_killed_main_process(name, busy):
     kill_main_process(train(busy), signal.Signals[name])
 
@@ -203,7 +204,7 @@ CLEAN_UPS = {
 }
 
 
-@pytest.mark.parametrize("persistent", [False, True])
+@pytest.mark.parametrize("persistent", slow_but([False], [False, True]))
 @pytest.mark.parametrize("name", CLEAN_UPS)
 @pytest.mark.parametrize("library", [pytest.param("torch", marks=slow), "devloader"])
 def test_a_worker_gets_to_clean_up(library, name, persistent):

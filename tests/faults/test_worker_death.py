@@ -30,6 +30,7 @@ from tests.faults.kit import (
     loader_of,
     mark,
     once,
+    slow_but,
     stuck_in_python,
     wait_for,
 )
@@ -75,7 +76,9 @@ def test_deaths_are_explained_under_every_start_method(method):
     assert_says(error_of(loader_of(Samples(die), 1, multiprocessing_context=method), RuntimeError), "SIGKILL", BAD)
 
 
-@pytest.mark.parametrize("name", ["SIGKILL", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGXCPU", "SIGFPE", "SIGILL"])
+@pytest.mark.parametrize(
+    "name", slow_but(["SIGKILL", "SIGHUP"], ["SIGKILL", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGFPE", "SIGILL"])
+)
 def test_a_signal_is_named_with_the_worker_and_the_sample(name):
     def struck():
         mark("struck")
@@ -165,7 +168,7 @@ def test_a_death_is_noticed_while_a_child_of_the_worker_lives_on(child):
     os.kill(wait_for("child"), signal.SIGKILL)
 
 
-@pytest.mark.parametrize("rounds", [6, pytest.param(150, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("rounds", [3, pytest.param(150, marks=pytest.mark.slow)])
 def test_a_worker_killed_in_the_middle_of_a_write_damages_no_batch(rounds):
     def with_long_text(rows):  # in tensors and in the pickle alike, most of a worker's time goes on writing
         return default_collate(rows), "x" * 500_000

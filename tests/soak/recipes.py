@@ -186,5 +186,7 @@ class Stream(IterableDataset):
 
     def __iter__(self):
         info = get_worker_info()
-        numbers = range(self.recipe.length)[slice(info.id, None, info.num_workers) if info else slice(None)]
+        numbers = range(self.recipe.length)[
+            slice(info.id, None, info.num_workers) if self.recipe.num_workers else slice(None)
+        ]
         return map(Samples(self.recipe).__getitem__, (i for number in numbers for i in self.recipe.indices(number)))
