@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import multiprocessing
 import sys
 import warnings
@@ -42,6 +43,8 @@ def usable_context(given: BaseContext | None) -> BaseContext | None:
             f"devloader is using torch's slower transport, because {obstacle}.", DevloaderWarning, stacklevel=5
         )
         return None
+    if _utils.HAS_NUMPY:
+        importlib.import_module("numpy.random")  # NumPy 2 puts this off, and each forked worker would repeat it
     return context
 
 

@@ -26,6 +26,7 @@ ALIASING_MODULES = {
 _LEGACY_TYPES = ("Byte", "Char", "Short", "Int", "Long", "Half", "BFloat16", "Float", "Double", "Bool")
 _SUBMODULES = ("memory", "random", "streams")  # each offers some of the device module's functions again
 _CUDA_VERSION = "12.4"
+_ASCEND_910B = 220
 
 
 def install(host: Host, patches: Patches) -> None:
@@ -114,6 +115,9 @@ def _install_plugin(host: Host, patches: Patches) -> None:
     parts = {"amp": _amp(vendor), **dict.fromkeys(_SUBMODULES, _device_module(vendor))}
     for part, contents in parts.items():
         patches.set_item(sys.modules, f"torch.{vendor}.{part}", add(f"{plugin}.{vendor}.{part}", contents))
+    if vendor == "npu":  # libraries import these to tell whether the plugin works
+        add(f"{plugin}.npu.utils", {**_device_module(vendor), "get_soc_version": lambda: _ASCEND_910B})
+        add(f"{plugin}.optim", {})
     for name in ALIASING_MODULES[vendor]:
         patches.set_item(sys.modules, name, ABSENT)  # so that it goes with the rest
     add(ALIASING_MODULES[vendor][0].rpartition(".")[0], {})

@@ -31,8 +31,8 @@ class Card:
         runtime = backend.runtime()
         # None where the vendor has no streams; copies then block.
         self.runtime: Any = runtime if all(hasattr(runtime, name) for name in _STREAM_API) else None
-        # The same for all cards whose streams and registered memory belong together. A plugin may replace a driver.
-        self.driver: object = getattr(runtime, "Stream", None)
+        # Stands for the driver, which a plugin may replace. Streams and registered memory do not carry over.
+        self.driver: object = getattr(runtime, "current_stream", None)
 
     def current(self) -> AbstractContextManager[object]:
         """This card is the current one inside."""

@@ -6,6 +6,7 @@ from mmengine.runner import Runner
 from mmengine.structures import BaseDataElement, InstanceData
 
 from tests.frameworks.support import LOADING, NoisyImages, classify, small_cnn
+from tests.support import output_of
 
 
 class Samples(NoisyImages):
@@ -74,3 +75,16 @@ def test_runner_with_a_loader_of_the_users(both_ways, monkeypatch):
         return trained(cls(Samples(), shuffle=True, collate_fn=pseudo_collate, pin_memory=True, **LOADING))
 
     both_ways.assert_same_losses(train, steps=8)
+
+
+def test_runner_finds_a_simulated_npu(tmp_path):
+    code = f"""
+        import os, devloader
+        from tests.frameworks import test_mmengine as here
+        from mmengine.device import get_device
+
+        os.chdir({str(tmp_path)!r})
+        loader = devloader.DataLoader(here.Samples(), 8, collate_fn=here.pseudo_collate, pin_memory=True)
+        print(get_device(), len(here.trained(loader)) == 2 * len(loader))
+    """
+    assert output_of(code, env={"DEVLOADER_SIMULATE": "npu"}).split()[-2:] == ["npu", "True"]

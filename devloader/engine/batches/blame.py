@@ -19,8 +19,27 @@ _MOST_INDICES_SHOWN = 8
 def add_note(error: BaseException, note: str) -> None:
     """For the user's own errors, whose arguments a caller may rely on."""
     vars(error).setdefault("__notes__", []).append(note)
-    if sys.version_info < (3, 11):  # which does not print notes
-        _append(error, note)
+    # Before 3.11 notes are not printed. What has no message to extend shows the note as its first cause.
+    if sys.version_info < (3, 11) and not _append(error, note):
+        *_, first = _chain(error)
+        object.__setattr__(first, "__cause__", Exception(note))
+
+
+def postpone(error: Exception) -> Exception:
+    """For raising later. Its tracebacks become text, since their frames would keep the iterator alive."""
+    frames = "".join(traceback.format_tb(error.__traceback__)).rstrip()
+    for link in _chain(error, hidden=True):
+        link.with_traceback(None)
+    vars(error).setdefault("__notes__", []).append(f"Raised ahead of this batch's turn, at:\n{frames}")
+    return error
+
+
+def _chain(error: BaseException, hidden: bool = False) -> list[BaseException]:
+    chain = [error]
+    for link in chain:
+        context = link.__context__ if hidden or not link.__suppress_context__ else None
+        chain += [earlier for earlier in (link.__cause__, context) if earlier is not None and earlier not in chain]
+    return chain
 
 
 def extend_message(error: BaseException, text: str) -> None:
@@ -32,7 +51,7 @@ def extend_message(error: BaseException, text: str) -> None:
 def _append(error: BaseException, text: str) -> bool:
     has_message = len(error.args) == 1 and isinstance(error.args[0], str) and not isinstance(error, KeyError)
     if has_message:
-        error.args = (f"{error.args[0]}\n{text}",)
+        object.__setattr__(error, "args", (f"{error.args[0]}\n{text}",))  # it may be a frozen dataclass
     return has_message
 
 

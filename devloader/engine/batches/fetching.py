@@ -108,7 +108,11 @@ class Fetcher:
 
     def _translate(self, indices: Any) -> Any:
         for subset in self._subsets:
-            indices = list(map(subset.indices.__getitem__, indices))
+            rows = subset.indices
+            if hasattr(subset, "__getitems__"):
+                indices = list(map(rows.__getitem__, indices))
+            else:  # torch 2.0 goes by __getitem__, which also takes a list
+                indices = [[rows[i] for i in index] if isinstance(index, list) else rows[index] for index in indices]
         return indices
 
     def _blame(self, error: Exception, index: Any) -> None:

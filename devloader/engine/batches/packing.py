@@ -16,7 +16,7 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
-from torch.nn import Parameter
+from torch.nn.parameter import Parameter, is_lazy
 from torch.utils.data._utils import HAS_NUMPY
 
 from devloader.engine.batches import blame
@@ -154,7 +154,7 @@ class _Packer(ForkingPickler):
     def _reduce_unusual(self, tensor: Tensor) -> Any:
         """Subclasses, sparse tensors and the like are pickled their own way, which hands us their whole storages."""
         self.plain = False
-        if not tensor.is_cpu or tensor.layout is not torch.strided or tensor.is_nested:
+        if not tensor.is_cpu or tensor.layout is not torch.strided or tensor.is_nested or is_lazy(tensor):
             return NotImplemented
         # torch's reducer for these two classes drops the lazy bits.
         if type(tensor) in (Tensor, Parameter) and tensor.is_leaf and (tensor.is_conj() or tensor.is_neg()):

@@ -7,6 +7,7 @@ import copy
 import functools
 import inspect
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -55,7 +56,7 @@ class DeviceDelivery(BlockingDeviceDelivery):
     def __init__(self, card: Card) -> None:
         super().__init__(card)
         self._runtime = card.runtime
-        self._side = _side_stream(card.runtime.Stream, card.device)
+        self._side = _side_stream(card.driver, card.runtime.Stream, card.device)
         self._copier = Copier(card)
         self._registers = True
         self._copying: collections.deque[tuple[Any, Reply]] = collections.deque()  # each block until its event passes
@@ -118,8 +119,10 @@ class DeviceDelivery(BlockingDeviceDelivery):
 
     def close(self) -> None:
         self._copier.close()
-        while self._copying:
-            self._release_oldest()
+        with suppress(RuntimeError):  # the driver has failed, which the user's own calls report
+            while self._copying:
+                self._release_oldest()
+        self._copying.clear()
 
     def _hand_over(self, event: Any, tensors: list[Tensor]) -> None:
         stream = self._runtime.current_stream(self._card.device)
@@ -156,7 +159,7 @@ class _DeviceUnpacker(Unpacker):
 
 
 @functools.lru_cache(maxsize=64)
-def _side_stream(stream_type: Any, device: torch.device) -> Any:
+def _side_stream(driver: object, stream_type: Any, device: torch.device) -> Any:
     """One for each card, not for each epoch: the allocator keeps a separate cache for every stream."""
     return stream_type(device)
 

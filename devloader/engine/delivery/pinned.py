@@ -45,7 +45,8 @@ class PinnedDelivery(Delivery):
     def _pin(self, data: Any, copies: Copies) -> Any:
         kind = type(data)
         if isinstance(data, Tensor):
-            return copies.pinned(data) if is_plain(data) and is_dense(data) else self._card.pin(data)
+            is_ordinary = is_plain(data) and is_dense(data) and not data.is_pinned()
+            return copies.pinned(data) if is_ordinary else self._card.pin(data)
         if kind is dict:
             return {key: self._pin(value, copies) for key, value in data.items()}
         if kind is list or kind is tuple:

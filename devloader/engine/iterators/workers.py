@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import multiprocessing.util
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from multiprocessing.context import BaseContext
 from time import perf_counter
 from typing import Any
@@ -39,6 +39,7 @@ class WorkerIterator(Iterator, _MultiProcessingDataLoaderIter):
         self._hire(loader)
 
     def _hire(self, loader: Any) -> None:
+        self._unwatch_workers()  # those of an interrupted iterator that had this one's id
         pool = arena.HOST if self._plan.target is None else arena.DEVICE
         pool.serve(self._state)
         self._memory_kills = diagnosis.memory_kills()
@@ -146,6 +147,8 @@ class WorkerIterator(Iterator, _MultiProcessingDataLoaderIter):
             # The next call may come from outside this no_grad or inference mode. This turns both off.
             with nullcontext() if torch.is_grad_enabled() else torch.inference_mode(False):
                 self._begin(upcoming)
+            if upcoming.error is not None and upcoming.error.__traceback__ is not None:
+                blame.postpone(upcoming.error)
 
     def _start_waiting(self, now: float) -> None:
         self._asked = now
@@ -191,8 +194,8 @@ class WorkerIterator(Iterator, _MultiProcessingDataLoaderIter):
         return describe_progress(progress, index, self._auto_collation, self._dataset_kind == _DatasetKind.Map)
 
     def _unwatch_workers(self) -> None:
-        if getattr(self, "_worker_pids_set", False):
-            self._worker_pids_set = False
+        self._worker_pids_set = False
+        with suppress(ValueError):  # they are not being watched
             torch._C._remove_worker_pids(id(self))
 
     def _shutdown_workers(self) -> None:

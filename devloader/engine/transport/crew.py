@@ -22,6 +22,7 @@ from typing import Any
 
 from torch.utils.data import _utils
 
+from devloader.engine.batches import blame
 from devloader.engine.batches.packing import Packed
 from devloader.engine.interrupts import HeldInterrupt
 from devloader.engine.memory import retirement
@@ -249,7 +250,7 @@ class Crew:
                 for number, storage in pickle.loads(shared):
                     packed.storages[number] = storage
         except Exception as error:
-            reply.error = (
+            reply.error = blame.postpone(
                 explain_no_memory(error, used) if isinstance(error, OSError) and error.errno in _NO_ROOM else error
             )
             if block is not None and reply.block is None:

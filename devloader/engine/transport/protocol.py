@@ -16,7 +16,7 @@ import signal
 # A block that the worker made itself comes with its descriptor.
 BATCH = 0
 SIGNAL = 1  # what torch's worker loop put on its queue: the end of an iterable dataset, or that it has resumed
-NOT_STARTED = 2  # why the worker could not be set up
+FAILED = 2  # why the worker cannot go on
 
 # The status file begins with these 64-bit slots. It needs no lock, which a killed process could leave held.
 PROGRESS = 0  # the fetcher's

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import functools
 import gc
 import inspect
@@ -19,12 +20,13 @@ from typing import Any
 
 from devloader.engine.batches import blame
 from devloader.engine.interrupts import HeldInterrupt
-from devloader.engine.memory.system import Descriptor, keep_heap, memory_file
+from devloader.engine.memory.system import Descriptor, explain_limit, keep_heap, memory_file
 from devloader.engine.transport import channel, protocol
 from devloader.engine.worker.port import Port
 
 # The parameters of torch's worker loop that the port stands in for.
 PORT_PARAMETERS = ("index_queue", "data_queue", "done_event")
+_LONGEST_REASON = 6000  # characters that fit in a packet with no file behind it
 
 
 @functools.lru_cache(maxsize=4)
@@ -127,11 +129,18 @@ def run_worker(launch: Launch | _Shipped) -> None:
         port.note_interrupt()  # torch's loop swallows KeyboardInterrupt
     except KeyboardInterrupt:
         port.note_interrupt()
-    except _NotStarted as error:
+    except Exception as error:
+        reason = str(error) if isinstance(error, _NotStarted) else _explain_failure(error)
         with suppress(ConnectionError):
-            channel.send(connection, channel.packet(pickle.dumps((protocol.NOT_STARTED, str(error)))))
+            channel.send(connection, channel.packet(pickle.dumps((protocol.FAILED, reason[:_LONGEST_REASON]))))
     finally:
         port.drop_fetcher()
+
+
+def _explain_failure(error: Exception) -> str:
+    if isinstance(error, OSError) and error.errno == errno.EMFILE:
+        return str(explain_limit(error, "it cannot take a task"))
+    return f"it failed outside the dataset's code.\n{traceback.format_exc()}"
 
 
 def _die_with_main_process(lifeline: Descriptor) -> bool:
