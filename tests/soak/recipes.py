@@ -185,8 +185,7 @@ class Stream(IterableDataset):
         self.recipe = recipe
 
     def __iter__(self):
-        info = get_worker_info()
-        numbers = range(self.recipe.length)[
-            slice(info.id, None, info.num_workers) if self.recipe.num_workers else slice(None)
-        ]
+        # Without workers of its own it may still be inside another loader's.
+        shares = self.recipe.num_workers
+        numbers = range(get_worker_info().id if shares else 0, self.recipe.length, shares or 1)
         return map(Samples(self.recipe).__getitem__, (i for number in numbers for i in self.recipe.indices(number)))
