@@ -3,6 +3,7 @@
 import ctypes
 import os
 import signal
+import sys
 import time
 import traceback
 from pathlib import Path
@@ -117,7 +118,10 @@ def error_of(batches, kind):
 
 def shown(error):
     """What the user reads under the traceback."""
-    return "".join(traceback.format_exception_only(type(error), error))
+    text = "".join(traceback.format_exception_only(type(error), error))
+    earlier = error.__cause__ or error.__context__
+    # An older Python prints no notes, so there they are chained above the error.
+    return shown(earlier) + text if earlier is not None and sys.version_info < (3, 11) else text
 
 
 def assert_says(text, *parts):
