@@ -227,7 +227,9 @@ def device_module(vendor: str, home: str) -> dict[str, Any]:
         call.__module__ = home
         return call
 
-    contents = {name: each if isinstance(each, type) else moved(each) for name, each in _DEVICE_MODULE.items()}
+    contents: dict[str, Any] = {
+        name: each if isinstance(each, type) else moved(each) for name, each in _DEVICE_MODULE.items()
+    }
     contents[f"{vendor.upper()}Graph"] = _Graph
     if vendor == "npu":
         contents.update(set_compile_mode=_nothing, native_device="npu")

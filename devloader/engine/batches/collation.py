@@ -1,12 +1,11 @@
 """`default_collate`, written straight into memory of the caller's choosing.
 
-torch's own recursion handles the containers. Only regular leaves are stacked here; any other goes to torch's function,
-so that its results and its errors stay torch's.
+Only dicts, lists and tuples of regular leaves are handled here. Anything else goes to torch's functions, so that its
+results and its errors stay torch's.
 """
 
 from __future__ import annotations
 
-import array
 import functools
 import mmap
 from collections.abc import Callable, Sequence
@@ -20,16 +19,17 @@ from torch.utils.data import TensorDataset
 from torch.utils.data._utils import HAS_NUMPY
 from torch.utils.data._utils import collate as torch_collate
 
-from devloader.engine.batches.tensors import CPU, contiguous_strides, is_plain, size_of
+from devloader.engine.batches.indices import Rows
+from devloader.engine.batches.tensors import CPU, Slot, contiguous_strides, is_plain, size_of
 from devloader.engine.memory.system import Memory, advise
 
 if HAS_NUMPY:
     import numpy as np
 
-Allocate = Callable[[Sequence[int], torch.dtype], Tensor]
+Allocate = Callable[[Sequence[int], torch.dtype], Any]  # gives a Tensor or a Slot
 
 _HUGE_PAGES_FROM = 4 << 20
-_FEWEST_NUMBERS = 24  # below this, torch.tensor is as quick
+_FEWEST_NUMBERS = 24  # outside a worker, torch.tensor is as quick for fewer
 _STACK_OUT_FROM = 64 << 10  # outside a worker, smaller results are not worth checking every sample for
 
 _get_strides, _get_dtype = attrgetter("strides"), attrgetter("dtype")
@@ -47,12 +47,71 @@ def allocate_on_heap(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
 
 
 class Collator:
+    """Reads `default_collate_fn_map` when it is made."""
+
+    def __init__(self, allocate: Allocate, in_worker: bool, allocate_unseen: Allocate | None = None) -> None:
+        """`allocate_unseen` is for results that go straight into a built-in container, unseen by other code."""
+        self._in_worker = in_worker
+        self._allocate = allocate_unseen or allocate
+        self._containers = _stock_containers()
+        self.functions = _Stacker(allocate, in_worker).functions()
+        self._unseen = _Stacker(self._allocate, in_worker).functions()
+
+    def collate(self, samples: Any) -> Any:
+        if type(samples) is list:
+            with suppress(Exception):  # torch tries again below, and raises its own error
+                return self._collate(samples)
+        return torch_collate.collate(samples, collate_fn_map=self.functions)
+
+    def _collate(self, column: Sequence[Any]) -> Any:
+        first = column[0]
+        kind = type(first)
+        if kind in self._unseen:
+            return self._unseen[kind](column, collate_fn_map=self.functions)
+        if kind not in self._containers:
+            return torch_collate.collate(column, collate_fn_map=self.functions)
+        if kind is dict:
+            return {key: self._collate([sample[key] for sample in column]) for key in first}
+        if len(set(map(len, column))) != 1:
+            raise ValueError("the samples differ in length")
+        return [self._collate(inner) for inner in zip(*column)]
+
+    def can_gather(self, dataset: Any) -> bool:
+        """Whether collating rows of `dataset` comes to one `index_select` on each of its tensors."""
+        return (
+            type(dataset) is TensorDataset
+            and _is_stock(torch_collate.default_collate_fn_map.get(Tensor))
+            and tuple in _stock_containers()
+            and all(
+                isinstance(tensor, Tensor)
+                and is_plain(tensor)
+                and (self._in_worker or _stacks_contiguous(tensor.shape[1:], tensor.stride()[1:]))
+                for tensor in dataset.tensors
+            )
+        )
+
+    def gather(self, dataset: TensorDataset, rows: Rows) -> list[Any] | None:
+        """None for indices that only the dataset can judge, such as negative ones."""
+        if not _active_modes():
+            index = torch.frombuffer(rows, dtype=torch.int32)
+            with suppress(IndexError, RuntimeError):
+                batch = []
+                for tensor in dataset.tensors:
+                    batch.append(self._allocate((len(rows) // 4, *tensor.shape[1:]), tensor.dtype))
+                    torch.index_select(tensor, 0, index, out=_writable(batch[-1]))
+                return batch
+        return None
+
+
+class _Stacker:
+    """Functions to stand in `default_collate_fn_map`."""
+
     def __init__(self, allocate: Allocate, in_worker: bool) -> None:
         self._allocate = allocate
         self._in_worker = in_worker
 
-    def leaf_functions(self) -> dict[Any, Callable[..., Any]]:
-        """torch's `default_collate_fn_map` with ours in the place of its own. The user's entries stay."""
+    def functions(self) -> dict[Any, Callable[..., Any]]:
+        """torch's map with ours in the place of its own. The user's entries stay."""
         # By identity, as the user's may not be hashable.
         ours = {
             id(torch_collate.collate_tensor_fn): self._stack_tensors,
@@ -64,54 +123,23 @@ class Collator:
                 ours[id(theirs)] = functools.partial(self._stack_numbers, theirs)
         return {kind: ours.get(id(theirs), theirs) for kind, theirs in torch_collate.default_collate_fn_map.items()}
 
-    def can_gather(self, dataset: Any) -> bool:
-        """Whether collating rows of `dataset` comes to one `index_select` on each of its tensors."""
-        stacker = torch_collate.default_collate_fn_map.get(Tensor)
-        return (
-            type(dataset) is TensorDataset
-            and getattr(stacker, "__func__", stacker) in (torch_collate.collate_tensor_fn, Collator._stack_tensors)
-            and not any(isinstance((), kind) for kind in torch_collate.default_collate_fn_map)
-            and all(
-                isinstance(tensor, Tensor)
-                and is_plain(tensor)
-                and self._stacks_contiguous(tensor.shape[1:], tensor.stride()[1:])
-                for tensor in dataset.tensors
-            )
-        )
-
-    def gather(self, dataset: TensorDataset, indices: Sequence[int]) -> list[Tensor] | None:
-        """None for indices that only the dataset can judge, such as negative ones."""
-        if set(map(type, indices)) == {int} and not _active_modes():
-            with suppress(IndexError, OverflowError, RuntimeError):
-                rows = torch.frombuffer(array.array("q", indices), dtype=torch.int64)
-                return [
-                    torch.index_select(
-                        tensor, 0, rows, out=self._allocate((len(indices), *tensor.shape[1:]), tensor.dtype)
-                    )
-                    for tensor in dataset.tensors
-                ]
-        return None
-
-    def _stacks_contiguous(self, shape: Sequence[int], strides: Sequence[int], item: int = 1) -> bool:
-        # Outside a worker, torch.stack keeps images channels-last.
-        return self._in_worker or len(shape) not in (3, 4) or tuple(strides) == contiguous_strides(shape, item)
-
     def _stack_tensors(self, batch: Sequence[Any], *, collate_fn_map: Any = None) -> Any:
         first = batch[0]
-        if type(first) is Tensor and (self._in_worker or self._worth_placing(batch)) and is_plain(first):
+        if set(map(type, batch)) == {Tensor} and (self._in_worker or self._worth_placing(batch)) and is_plain(first):
             # On a failure torch tries again below, and raises its own error.
             with suppress(AttributeError, RuntimeError, TypeError):
-                return torch.stack(batch, out=self._allocate((len(batch), *first.shape), first.dtype))  # type: ignore[arg-type]
+                out = self._allocate((len(batch), *first.shape), first.dtype)
+                torch.stack(batch, out=_writable(out))  # type: ignore[arg-type]
+                return out
         return torch_collate.collate_tensor_fn(batch, collate_fn_map=collate_fn_map)
 
     def _worth_placing(self, batch: Sequence[Any]) -> bool:
-        # In a worker torch also stacks into a tensor like the first sample. Elsewhere it promotes dtypes and classes.
+        # In a worker torch also stacks into a tensor like the first sample. Elsewhere it promotes dtypes.
         first = batch[0]
         return (
             len(batch) * first.numel() * first.element_size() >= _STACK_OUT_FROM
             and is_plain(first)
-            and self._stacks_contiguous(first.shape, first.stride())
-            and set(map(type, batch)) == {Tensor}
+            and _stacks_contiguous(first.shape, first.stride())
             and len(set(map(_get_dtype, batch))) == 1
         )
 
@@ -135,15 +163,15 @@ class Collator:
             and (first.flags.c_contiguous or all(step % first.itemsize == 0 for step in first.strides))
             and min(first.strides) >= 0  # torch refuses negative strides
             and len(set(map(len, arrays))) == 1
-            and self._stacks_contiguous(first.shape, first.strides, first.itemsize)
+            and (self._in_worker or _stacks_contiguous(first.shape, first.strides, first.itemsize))
             and functions is not None
-            and functions.get(Tensor) == self._stack_tensors  # which torch would pass the arrays on to
+            and _is_stock(functions.get(Tensor))  # which torch would pass the arrays on to
             and not _active_modes()
         )
 
     def _stack_numbers(self, theirs: Callable[..., Any], batch: Sequence[Any], *, collate_fn_map: Any = None) -> Any:
-        is_long_list = len(batch) >= _FEWEST_NUMBERS and type(batch) in (list, tuple)
-        if is_long_list and len(set(map(type, batch))) == 1 and not _active_modes():
+        is_worth_it = (self._in_worker or len(batch) >= _FEWEST_NUMBERS) and type(batch) in (list, tuple)
+        if is_worth_it and len(set(map(type, batch))) == 1 and not _active_modes():
             dtype = _number_dtypes().get(type(batch[0]))
             if dtype is not None:
                 with suppress(OverflowError, TypeError):
@@ -151,6 +179,28 @@ class Collator:
                     _array_on(out, (len(batch),), dtype)[:] = batch
                     return out
         return theirs(batch, collate_fn_map=collate_fn_map)
+
+
+def _stacks_contiguous(shape: Sequence[int], strides: Sequence[int], item: int = 1) -> bool:
+    """Outside a worker, torch.stack keeps images channels-last."""
+    return len(shape) not in (3, 4) or tuple(strides) == contiguous_strides(shape, item)
+
+
+def _is_stock(stack_tensors: Any) -> bool:
+    return getattr(stack_tensors, "__func__", stack_tensors) in (
+        torch_collate.collate_tensor_fn,
+        _Stacker._stack_tensors,
+    )
+
+
+def _stock_containers() -> list[type]:
+    """The built-in containers for which the user has registered no function."""
+    registered = torch_collate.default_collate_fn_map
+    return [kind for kind in (dict, list, tuple) if not any(issubclass(kind, other) for other in registered)]
+
+
+def _writable(out: Tensor | Slot) -> Tensor:
+    return out.tensor() if isinstance(out, Slot) else out
 
 
 @functools.cache
@@ -165,6 +215,6 @@ def _torch_dtype(dtype: Any) -> torch.dtype:
     return torch.from_numpy(np.empty(0, dtype)).dtype
 
 
-def _array_on(tensor: Tensor, shape: Sequence[int], dtype: Any) -> Any:
+def _array_on(tensor: Tensor | Slot, shape: Sequence[int], dtype: Any) -> Any:
     # Tensor.numpy() would mark the storage as not resizable, which torch's batches are when there are no workers.
     return np.ndarray(shape, dtype, Memory.from_address(tensor.data_ptr()))

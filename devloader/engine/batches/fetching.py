@@ -9,11 +9,11 @@ from time import perf_counter
 from typing import Any
 
 from torch.utils.data import Subset, default_collate
-from torch.utils.data._utils import collate as torch_collate
 from torch.utils.data._utils.fetch import _MapDatasetFetcher
 
 from devloader.engine.batches import blame
 from devloader.engine.batches.collation import Collator
+from devloader.engine.batches.indices import Rows, as_given, as_rows
 
 # A fetcher's `progress[0]` is the position in the batch of the sample being loaded, or one of these.
 WHOLE_BATCH, COLLATING, IDLE = -1, -2, -3
@@ -23,6 +23,7 @@ def describe_progress(progress: int, index: Any, batched: bool, map_style: bool)
     """What is being loaded for the sampler's `index`, such as "index 17"."""
     if progress == IDLE:
         return None
+    index = as_given(index)
     if not map_style:
         what = "the next samples of the iterable dataset"
     elif not batched:
@@ -58,7 +59,7 @@ class Fetcher:
         collates_by_default = theirs.collate_fn is default_collate
         self._collate = theirs.collate_fn
         if collates_by_default:
-            self._collate = functools.partial(torch_collate.collate, collate_fn_map=collator.leaf_functions())
+            self._collate = collator.collate
         theirs.collate_fn = _unchanged
         self._load_whole = theirs.fetch
 
@@ -81,9 +82,10 @@ class Fetcher:
         progress[0] = WHOLE_BATCH
         began = perf_counter()
         try:
-            if self._gather and type(index) is list and (batch := self._gather(self._translate(index))) is not None:
+            if self._gather and (rows := self._rows(index)) and (batch := self._gather(rows)) is not None:
                 loaded = began
             else:
+                index = as_given(index)
                 samples = self._load(index) if self._one_by_one else self._load_whole(index)
                 loaded = perf_counter()
                 progress[0] = COLLATING
@@ -105,6 +107,11 @@ class Fetcher:
             progress[0] = position
             samples.append(dataset[index])
         return samples
+
+    def _rows(self, index: Any) -> Rows | None:
+        if type(index) is Rows:
+            return as_rows(self._translate(index.tolist())) if self._subsets else index
+        return as_rows(self._translate(index)) if type(index) is list else None
 
     def _translate(self, indices: Any) -> Any:
         for subset in self._subsets:

@@ -13,7 +13,7 @@ import torch
 
 from devloader.monitor import Field
 
-SCALARS = frozenset({str, bytes, int, float, bool, complex, type(None)})
+SCALARS: frozenset[type] = frozenset({str, bytes, int, float, bool, complex, type(None)})
 _ATOMS: tuple[type, ...] = (*SCALARS, torch.Tensor, type, ModuleType)
 # Levels that are looked into. It also ends the search of a batch that contains itself.
 MOST_DEPTH = 8

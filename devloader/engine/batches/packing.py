@@ -5,14 +5,16 @@ Each tensor, array or storage in the pickle is a call of `leaf(n)`, and entry n 
 
 from __future__ import annotations
 
+import copyreg
 import ctypes
 import dataclasses
 import io
+import pickle
 import threading
-from collections import OrderedDict, defaultdict
+from collections import ChainMap, OrderedDict, defaultdict
 from multiprocessing.reduction import ForkingPickler
 from types import BuiltinFunctionType, FunctionType
-from typing import Any, NamedTuple, Protocol
+from typing import IO, Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -20,7 +22,7 @@ from torch.nn.parameter import Parameter, is_lazy
 from torch.utils.data._utils import HAS_NUMPY
 
 from devloader.engine.batches import blame
-from devloader.engine.batches.tensors import DTYPE_CODES, is_plain, span_of
+from devloader.engine.batches.tensors import DTYPE_CODES, Slot, contiguous_strides, is_plain, span_of
 from devloader.engine.memory.system import Memory
 
 if HAS_NUMPY:
@@ -35,6 +37,7 @@ STORAGE = 3  # storage
 _ALIGNMENT = 64
 _SLACK = 64 << 10  # bytes that are quicker to copy than to think about
 _INERT = (type, FunctionType, BuiltinFunctionType, OrderedDict, defaultdict)
+_REDUCERS = ChainMap(ForkingPickler._extra_reducers, copyreg.dispatch_table)  # type: ignore[attr-defined]
 
 unpacking = threading.local()
 
@@ -74,7 +77,7 @@ def pack(batch: Any, space: Space) -> Packed:
     except RecursionError:
         raise
     except Exception as error:
-        if found := blame.find_unpicklable(batch, "batch", lambda value: _Packer(io.BytesIO()).dump(value)):
+        if found := blame.find_unpicklable(batch, "batch", _Packer.dumps):
             blame.extend_message(
                 error,
                 f"{found[0]} is {blame.a_type(found[1])}, which cannot be sent from a worker. "
@@ -83,6 +86,18 @@ def pack(batch: Any, space: Space) -> Packed:
         raise
     packer.place(space)
     return Packed(buffer.getvalue(), packer.leaves, packer.storages, packer.plain)
+
+
+class SharingPickler(pickle.Pickler):
+    """multiprocessing's pickler, without the copy of its tables that it makes for every message."""
+
+    dispatch_table = _REDUCERS
+
+    @classmethod
+    def dumps(cls, value: Any) -> bytes:
+        buffer = io.BytesIO()
+        cls(buffer).dump(value)
+        return buffer.getvalue()
 
 
 class _Group:
@@ -97,8 +112,8 @@ class _Group:
         self.is_window = False  # the batch uses a small part of it, which cannot be cut out
 
 
-class _Packer(ForkingPickler):
-    def __init__(self, file: io.BytesIO) -> None:
+class _Packer(SharingPickler):
+    def __init__(self, file: IO[bytes]) -> None:
         super().__init__(file)
         self.leaves: list[Any] = []
         self.storages: list[Any] = []
@@ -109,6 +124,9 @@ class _Packer(ForkingPickler):
 
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
+        if kind is Slot:
+            layout = (DTYPE_CODES[value.dtype], value.shape, contiguous_strides(value.shape))
+            return self._new_leaf((TENSOR, value.start, value.nbytes, *layout))
         if kind is Tensor and is_plain(value):
             return self._lift_tensor(value)
         if value is leaf:
@@ -127,8 +145,8 @@ class _Packer(ForkingPickler):
         self.plain = self.plain and _is_inert(value)
         return NotImplemented
 
-    def _new_leaf(self) -> tuple[Any, ...]:
-        self.leaves.append(None)
+    def _new_leaf(self, entry: tuple[Any, ...] | None = None) -> tuple[Any, ...]:
+        self.leaves.append(entry)
         return leaf, (len(self.leaves) - 1,)
 
     def _group(self, storage: torch.UntypedStorage) -> _Group:

@@ -2,17 +2,36 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+
+from devloader.engine.memory.system import Memory
 
 CPU = torch.device("cpu")
 DTYPES = sorted({value for value in vars(torch).values() if isinstance(value, torch.dtype)}, key=str)
 DTYPE_CODES = {dtype: code for code, dtype in enumerate(DTYPES)}
 
-_ITEM_SIZES: dict[torch.dtype, int] = {}
+
+class Slot(NamedTuple):
+    """A contiguous tensor in a worker's block, with no Tensor: making one costs more than filling a small one."""
+
+    address: int  # until the block grows
+    start: int
+    nbytes: int
+    dtype: torch.dtype
+    shape: Sequence[int]
+
+    def data_ptr(self) -> int:
+        return self.address
+
+    def tensor(self) -> Tensor:
+        buffer = Memory.from_address(self.address)
+        return tensor_over(buffer, self.nbytes, self.dtype, self.shape, contiguous_strides(self.shape))
 
 
 def is_plain(tensor: Tensor) -> bool:
@@ -26,9 +45,12 @@ def is_plain(tensor: Tensor) -> bool:
 
 
 def size_of(shape: Sequence[int], dtype: torch.dtype) -> int:
-    if dtype not in _ITEM_SIZES:  # dtype.itemsize came with torch 2.1
-        _ITEM_SIZES[dtype] = torch.empty(0, dtype=dtype, device=CPU).element_size()
-    return math.prod(shape) * _ITEM_SIZES[dtype]
+    return math.prod(shape) * _item_size(dtype)
+
+
+@functools.cache
+def _item_size(dtype: torch.dtype) -> int:
+    return torch.empty(0, dtype=dtype, device=CPU).element_size()  # dtype.itemsize came with torch 2.1
 
 
 def span_of(tensor: Tensor) -> int:
@@ -44,6 +66,7 @@ def is_dense(tensor: Tensor) -> bool:
     return 0 < span_of(tensor) == tensor.numel() * tensor.element_size()
 
 
+@functools.lru_cache(maxsize=256)
 def contiguous_strides(shape: Sequence[int], item: int = 1) -> tuple[int, ...]:
     strides = []
     for size in reversed(shape):
@@ -57,3 +80,8 @@ def tensor_on(
 ) -> Tensor:
     """A tensor in its own right, where `view` would make one that autograd ties to a base."""
     return torch.empty(0, dtype=dtype, device=CPU).set_(storage, offset, shape, strides)
+
+
+def tensor_over(buffer: Any, nbytes: int, dtype: torch.dtype, shape: Sequence[int], strides: Sequence[int]) -> Tensor:
+    """A tensor on the first `nbytes` of `buffer`. Its storage is its own, and keeps the buffer."""
+    return torch.frombuffer(buffer, dtype=dtype, count=nbytes // _item_size(dtype)).as_strided_(shape, strides)

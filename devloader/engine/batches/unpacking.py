@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import math
 import pickle
 import weakref
 from collections.abc import Sequence
@@ -13,12 +14,12 @@ from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from devloader.engine.batches.packing import ARRAY, TENSOR, VIEW, Packed, unpacking
-from devloader.engine.batches.tensors import CPU, DTYPES, tensor_on
+from devloader.engine.batches.tensors import CPU, DTYPES, tensor_on, tensor_over
 from devloader.engine.memory.retirement import View
 from devloader.engine.memory.system import Mapping, Memory
 
 # Smaller tensors are copied out: that is about as quick, and keeping one then keeps no block.
-VIEW_FROM = 256 << 10
+VIEW_FROM = 64 << 10
 # A kept view costs a mapping or two, and Linux allows a process 65,530.
 _MOST_MAPPINGS = 20_000
 
@@ -30,6 +31,7 @@ class Unpacker:
         if mapping is not None:  # a batch without bytes has no block
             self.mapping = mapping
         self.views: list[View] = []
+        self.view_from = VIEW_FROM if len(Mapping.alive) < _MOST_MAPPINGS else math.inf
 
     def unpack(self, packed: Packed) -> Any:
         storages = [self._storage(*where) if type(where) is tuple else where for where in packed.storages]
@@ -53,19 +55,18 @@ class Unpacker:
     def tensor(
         self, start: int, nbytes: int, dtype: torch.dtype, shape: Sequence[int], strides: Sequence[int]
     ) -> Tensor:
-        if self.may_view(nbytes):
-            return self._view(start, nbytes, dtype).as_strided_(shape, strides)
+        if nbytes >= self.view_from:
+            return self._view(start, nbytes, dtype, shape, strides)
         tensor = torch.empty_strided(shape, strides, dtype=dtype, device=CPU)
         if nbytes:
             ctypes.memmove(tensor.data_ptr(), self.mapping.address + start, nbytes)
         return tensor
 
-    def may_view(self, nbytes: int) -> bool:
-        return nbytes >= VIEW_FROM and len(Mapping.alive) < _MOST_MAPPINGS
-
-    def _view(self, start: int, nbytes: int, dtype: torch.dtype) -> Tensor:
-        buffer = self.mapping.slice(start, nbytes)
-        tensor = torch.frombuffer(buffer, dtype=dtype)
+    def _view(
+        self, start: int, nbytes: int, dtype: torch.dtype, shape: Sequence[int], strides: Sequence[int]
+    ) -> Tensor:
+        buffer = self.mapping.at(start)
+        tensor = tensor_over(buffer, nbytes, dtype, shape, strides)
         self.views.append(View(start, nbytes, StorageWeakRef(tensor.untyped_storage()), weakref.ref(buffer)))
         return tensor
 
@@ -75,6 +76,8 @@ class Unpacker:
     def _array(self, start: int, nbytes: int, dtype: str, shape: Sequence[int], order: Any) -> Any:
         import numpy as np
 
-        if self.may_view(nbytes):  # through a tensor, whose storage tells when the last slice of the array has gone
-            return np.ndarray(shape, dtype, self._view(start, nbytes, torch.uint8).numpy(), order=order)
+        if nbytes >= self.view_from:  # through a tensor, whose storage tells when the array's last slice has gone
+            return np.ndarray(
+                shape, dtype, self._view(start, nbytes, torch.uint8, (nbytes,), (1,)).numpy(), order=order
+            )
         return np.ndarray(shape, dtype, Memory.from_address(self.mapping.address + start), order=order).copy(order)

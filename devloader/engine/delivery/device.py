@@ -6,6 +6,7 @@ import collections
 import copy
 import functools
 import inspect
+import math
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
@@ -14,7 +15,7 @@ import torch
 from torch import Tensor
 
 from devloader.engine.batches.collation import Allocate
-from devloader.engine.batches.tensors import is_dense, is_plain
+from devloader.engine.batches.tensors import is_dense, is_plain, tensor_over
 from devloader.engine.batches.unpacking import Unpacker
 from devloader.engine.delivery.base import Delivery, Finish
 from devloader.engine.delivery.containers import map_tensors
@@ -142,20 +143,18 @@ class _DeviceUnpacker(Unpacker):
     def __init__(self, mapping: Mapping, device: torch.device) -> None:
         super().__init__(mapping)
         self.moved: list[Tensor] = []
+        self.view_from = math.inf
         self._device = device
 
     def tensor(
         self, start: int, nbytes: int, dtype: torch.dtype, shape: Sequence[int], strides: Sequence[int]
     ) -> Tensor:
         if nbytes:
-            host = torch.frombuffer(self.mapping.slice(start, nbytes), dtype=dtype).as_strided_(shape, strides)
+            host = tensor_over(self.mapping.at(start), nbytes, dtype, shape, strides)
         else:
             host = super().tensor(start, nbytes, dtype, shape, strides)
         self.moved.append(host.to(self._device, non_blocking=True))
         return self.moved[-1]
-
-    def may_view(self, nbytes: int) -> bool:
-        return False
 
 
 @functools.lru_cache(maxsize=64)

@@ -6,9 +6,12 @@ from time import perf_counter
 from typing import Any
 
 import torch
+from torch.utils.data import BatchSampler
 from torch.utils.data.dataloader import _BaseDataLoaderIter, _DatasetKind
 
 from devloader.engine.batches.fields import largest_fields
+from devloader.engine.batches.indices import as_given
+from devloader.engine.batches.shuffling import QuickBatchSampler
 from devloader.engine.delivery.base import Delivery
 from devloader.engine.plan import Plan, state_of
 
@@ -21,8 +24,10 @@ class LoaderView:
     pin_memory = False
     pin_memory_device = ""
 
-    def __init__(self, loader: Any, **replaced: Any) -> None:
+    def __init__(self, loader: Any, own_engine: bool, **replaced: Any) -> None:
         vars(self).update(replaced, _loader=loader)
+        if own_engine and type(sampler := loader._index_sampler) is BatchSampler and loader._auto_collation:
+            self._index_sampler = QuickBatchSampler(sampler)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._loader, name)
@@ -70,7 +75,7 @@ class Iterator(_BaseDataLoaderIter):
     ) -> None:
         recorder = self._recorder
         if nbytes > recorder.oversized_bytes:
-            indices = None
+            indices, index = None, as_given(index)
             if self._dataset_kind == _DatasetKind.Map and index is not None:
                 indices = index if self._auto_collation and isinstance(index, list) else [index]
             recorder.oversized(nbytes, largest_fields(batch), indices)

@@ -25,7 +25,7 @@ class InProcessIterator(Iterator, _SingleProcessDataLoaderIter):
         self._prepare(loader, plan)
         self._pid = os.getpid()
         self._watch = monitor.watch(self._recorder, plan.stall_seconds)
-        super().__init__(LoaderView(loader))
+        super().__init__(LoaderView(loader, plan.own_engine))
         self._start_epoch("devloader" if plan.own_engine else "torch")
         self._stays_on_host = type(self._delivery) is Delivery
         if plan.own_engine:

@@ -19,7 +19,7 @@ class TorchTransportIterator(Iterator, _MultiProcessingDataLoaderIter):
     def __init__(self, loader: Any, plan: Plan) -> None:
         self._pid = os.getpid()
         self._prepare(loader, plan)
-        super().__init__(LoaderView(loader))
+        super().__init__(LoaderView(loader, own_engine=False))
 
     def _reset(self, loader: Any, first_iter: bool = False) -> None:
         if not first_iter:

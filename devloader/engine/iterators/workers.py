@@ -47,7 +47,7 @@ class WorkerIterator(Iterator, _MultiProcessingDataLoaderIter):
         # For a shutdown that was interrupted, and for the exit, ahead of multiprocessing's own wait for its children.
         self._close_crew = multiprocessing.util.Finalize(self, crew.close, exitpriority=0)
         try:
-            super().__init__(LoaderView(loader, multiprocessing_context=crew))
+            super().__init__(LoaderView(loader, own_engine=True, multiprocessing_context=crew))
         except BaseException:
             try:
                 crew.started()

@@ -72,7 +72,7 @@ class Block:
             undo()
 
     def close(self) -> None:
-        """Slices of the mapping stay valid, and the memory goes with the last of them."""
+        """Buffers on the mapping stay valid, and the memory goes with the last of them."""
         self.unregister()
         self.file.close()
         vars(self).pop("mapping", None)

@@ -7,7 +7,7 @@ import mmap
 import os
 import threading
 import weakref
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch.multiprocessing.reductions import StorageWeakRef
 
@@ -21,7 +21,7 @@ class View(NamedTuple):
     start: int
     nbytes: int
     storage: StorageWeakRef  # the range is in use until this expires
-    buffer: weakref.ref[memoryview]  # dies with the storage, or sooner if `share_memory_` moves the storage
+    buffer: weakref.ref[Any]  # dies with the storage, or sooner if `share_memory_` moves the storage
 
 
 class _Twin:

@@ -6,6 +6,7 @@ import ctypes
 import errno
 import mmap
 import os
+import shutil
 import sys
 import weakref
 from collections.abc import Callable
@@ -65,6 +66,14 @@ def memory_file() -> Descriptor:
     return Descriptor(checked(libc().memfd_create(b"devloader", _MFD_CLOEXEC)))
 
 
+def fits_in_dev_shm(nbytes: int) -> bool:
+    """With room to spare, since others fill it too, and running out there is SIGBUS."""
+    try:
+        return shutil.disk_usage("/dev/shm").free > nbytes + max(nbytes // 4, 16 << 20)
+    except OSError:
+        return False
+
+
 def whole_pages(nbytes: int) -> int:
     return -(-nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
 
@@ -85,7 +94,7 @@ def keep_heap() -> None:
 
 
 class Mapping:
-    """A file mapped shared, until this object and every slice of it are gone. Python's mmap would keep a descriptor."""
+    """A file mapped shared, until it and every buffer on it are gone. Python's mmap would keep a descriptor."""
 
     alive: ClassVar[weakref.WeakSet[Mapping]] = weakref.WeakSet()
 
@@ -96,10 +105,11 @@ class Mapping:
             weakref.finalize(self, libc().munmap, self.address, size).atexit = False
         self.alive.add(self)
 
-    def slice(self, start: int, nbytes: int) -> memoryview:
+    def at(self, start: int) -> Any:
+        """A buffer that begins at `start`, and keeps this mapping."""
         memory = Memory.from_address(self.address + start)
         memory.mapping = self
-        return memoryview(memory)[:nbytes]
+        return memory
 
     def populate(self, file: Descriptor, start: int, stop: int) -> None:
         """Enter these pages in the page table at once, which is several times cheaper than a fault for each."""

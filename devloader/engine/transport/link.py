@@ -5,12 +5,14 @@ from __future__ import annotations
 import array
 import collections
 import os
+import pickle
 import socket
 from collections.abc import Callable
 from multiprocessing.process import BaseProcess
-from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
+from devloader.engine.batches.indices import COMPACT_FROM, Rows, as_rows
+from devloader.engine.batches.packing import SharingPickler
 from devloader.engine.memory.block import Block
 from devloader.engine.memory.system import Descriptor, closed_on_fork, explain_limit, memory_file
 from devloader.engine.transport import channel, protocol
@@ -48,7 +50,7 @@ class Link:
         if block is not None and self not in block.borrowers:
             block.borrowers.add(self)
             files.append(block.file)
-        self.outbox.append((bytes(ForkingPickler.dumps((item, block and block.id, forgotten))), files))
+        self.outbox.append((_pickle_message(item, block.id if block else None, forgotten), files))
         if type(item) is tuple:
             self.tasks[item[0]] = (item[1], block)
         elif item is None:
@@ -110,3 +112,14 @@ class Link:
         self.close_their_ends()
         for resource in (self.socket, self._status, self._lifeline):
             resource.close()
+
+
+def _pickle_message(item: Any, loan: bytes | None, forgotten: list[bytes]) -> bytes:
+    index = item[1] if type(item) is tuple else None
+    if type(index) is list and len(index) >= COMPACT_FROM:
+        index = as_rows(index) or index
+    if type(index) is Rows:
+        return pickle.dumps(((item[0], None), bytes(index), loan, forgotten))
+    # A sampler may also give tensors, which must be shared, not pickled with their whole storage.
+    is_numbers = type(index) is list and index and type(index[0]) is int
+    return (pickle.dumps if is_numbers else SharingPickler.dumps)((item, None, loan, forgotten))

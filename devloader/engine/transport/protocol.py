@@ -1,7 +1,8 @@
 """What the main process and a worker tell each other: by message, and through the worker's status file.
 
-To a worker goes `(item, loan, forgotten)`: what torch put on its index queue, the id of the block lent with it, and the
-ids of blocks closed since the last message. The block's descriptor comes along the first time that worker borrows it.
+To a worker goes `(item, rows, loan, forgotten)`: what torch put on its index queue, its indices if they travel as an
+array, the id of the block lent with it, and the ids of blocks closed since the last message. The block's descriptor
+comes along the first time that worker borrows it.
 
 From a worker comes a tuple that begins with one of the kinds below.
 """

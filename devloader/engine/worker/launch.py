@@ -6,7 +6,6 @@ import errno
 import functools
 import gc
 import inspect
-import io
 import os
 import pickle
 import select
@@ -22,6 +21,7 @@ from devloader.engine.batches import blame
 from devloader.engine.interrupts import HeldInterrupt
 from devloader.engine.memory.system import Descriptor, explain_limit, keep_heap, memory_file
 from devloader.engine.transport import channel, protocol
+from devloader.engine.worker.job_pickler import JobPickler
 from devloader.engine.worker.port import Port
 
 # The parameters of torch's worker loop that the port stands in for.
@@ -61,7 +61,7 @@ class Launch:
         self.ends.append(memory_file())
         with open(self.ends[-1].fd, "wb", closefd=False) as stream:
             try:
-                reduction.dump(self._job[0], stream)
+                JobPickler(stream).dump(self._job[0])
             except OSError:
                 raise
             except Exception as error:
@@ -75,7 +75,7 @@ class Launch:
         dataset = arguments["dataset"] if "dataset" in arguments else arguments["dataset_holder"][0]
         given = {"dataset": dataset, "collate_fn": arguments["collate_fn"], "worker_init_fn": arguments["init_fn"]}
         for name, value in given.items():
-            if found := blame.find_unpicklable(value, name, lambda part: reduction.dump(part, io.BytesIO())):
+            if found := blame.find_unpicklable(value, name, JobPickler.dumps):
                 path, culprit = found
                 break
         else:
@@ -121,6 +121,7 @@ def run_worker(launch: Launch | _Shipped) -> None:
         return
     gc.freeze()  # collecting would write to, and so copy, every page of objects inherited from the main process
     keep_heap()
+    _yield_to_main_process()
     port = Port(connection, status)
     try:
         loop, arguments = launch.take_job()
@@ -135,6 +136,13 @@ def run_worker(launch: Launch | _Shipped) -> None:
             channel.send(connection, channel.packet(pickle.dumps((protocol.FAILED, reason[:_LONGEST_REASON]))))
     finally:
         port.drop_fetcher()
+
+
+def _yield_to_main_process() -> None:
+    """The same share of the processor, but a task that wakes this worker no longer takes the core from its sender."""
+    with suppress(OSError):
+        if os.sched_getscheduler(0) == os.SCHED_OTHER:
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 def _explain_failure(error: Exception) -> str:

@@ -8,7 +8,6 @@ import socket
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 import torch
@@ -18,7 +17,8 @@ from torch.utils.data.dataloader import _DatasetKind
 
 from devloader.engine.batches.collation import Collator
 from devloader.engine.batches.fetching import IDLE, WHOLE_BATCH, Fetcher
-from devloader.engine.batches.packing import Packed, pack
+from devloader.engine.batches.indices import Rows
+from devloader.engine.batches.packing import Packed, SharingPickler, pack
 from devloader.engine.memory.system import Descriptor, Mapping, closed_on_fork, explain_no_memory
 from devloader.engine.transport import channel, protocol
 from devloader.engine.worker.stacks import serve_stacks
@@ -29,7 +29,7 @@ class Port:
     def __init__(self, connection: socket.socket, status: Descriptor) -> None:
         self._connection = connection
         self._status_file = status
-        self._status = Mapping(status, protocol.STACKS_FROM).slice(0, 8 * protocol.SLOTS).cast("B").cast("q")
+        self._status = memoryview(Mapping(status, protocol.STACKS_FROM).at(0))[: 8 * protocol.SLOTS].cast("B").cast("q")
         self._status[protocol.PROGRESS] = IDLE
         self._workspace = Workspace()
         self._hung_up = False
@@ -42,7 +42,6 @@ class Port:
         collate_fn, init_fn = arguments["collate_fn"], arguments["init_fn"]
         self._where = f"in DataLoader worker process {arguments['worker_id']}"
         create_theirs: Callable[..., Any] = _DatasetKind.create_fetcher
-        collator = Collator(self._workspace.allocate, in_worker=True)
 
         def set_up(worker_id: int) -> None:
             serve_stacks(self._status_file.fd, self._status)
@@ -52,15 +51,17 @@ class Port:
             self._status[protocol.STAGE] = protocol.SETTING_UP
             if init_fn is not None:
                 init_fn(worker_id)
-            # So that a collate_fn which calls default_collate also writes to the block.
-            torch_collate.default_collate_fn_map.update(collator.leaf_functions())
             self._lend_block_as_shared_memory()
 
         def create_fetcher(kind: Any, dataset: Any, batched: bool, collate: Any, drop_last: bool) -> Any:
             if collate is not self:  # for a loader inside the dataset
                 return create_theirs(kind, dataset, batched, collate, drop_last)
             theirs = create_theirs(kind, dataset, batched, collate_fn, drop_last)
-            self._fetcher = Fetcher(theirs, collator, self._status, self._workspace.collating)
+            if not hasattr(self, "_collator"):  # after worker_init_fn, which may register functions of its own
+                self._collator = Collator(self._workspace.allocate, True, self._workspace.slot)
+                # So that a collate_fn which calls default_collate also writes to the block.
+                torch_collate.default_collate_fn_map.update(self._collator.functions)
+            self._fetcher = Fetcher(theirs, self._collator, self._status, self._workspace.collating)
             return self
 
         _DatasetKind.create_fetcher = staticmethod(create_fetcher)  # type: ignore[method-assign]
@@ -81,11 +82,13 @@ class Port:
         """The next task. It waits without limit, since the socket closes when the main process goes."""
         self._status[protocol.STAGE] = protocol.SERVING
         try:
-            (item, loan, forgotten), files = channel.receive(self._connection)
+            (item, rows, loan, forgotten), files = channel.receive(self._connection)
         except ConnectionError:
             item = None
         else:
             self._workspace.begin(loan, files, forgotten)
+            if rows is not None:
+                item = (item[0], Rows(rows))
         if type(item) is tuple:
             self._status[protocol.TASK] = item[0]
         self._hung_up = item is None
@@ -131,7 +134,7 @@ class Port:
             workspace.move_out()
         shared = None
         if by_torch := [(number, where) for number, where in enumerate(packed.storages) if type(where) is not tuple]:
-            shared = bytes(ForkingPickler.dumps(by_torch))
+            shared = SharingPickler.dumps(by_torch)
             for number, _ in by_torch:
                 packed.storages[number] = None
         block_id, files = workspace.finish()

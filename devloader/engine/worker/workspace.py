@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import shutil
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,9 +12,9 @@ from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from devloader.engine.batches.packing import aligned
-from devloader.engine.batches.tensors import CPU, contiguous_strides, size_of
+from devloader.engine.batches.tensors import CPU, Slot, contiguous_strides, size_of, tensor_over
 from devloader.engine.memory.block import Block
-from devloader.engine.memory.system import Descriptor, explain_no_memory
+from devloader.engine.memory.system import Descriptor, explain_no_memory, fits_in_dev_shm
 
 # A smaller tensor is quicker made on the heap and copied.
 _PLACE_FROM = 32 << 10
@@ -59,10 +58,17 @@ class Workspace:
             return torch.empty(shape, dtype=dtype, device=CPU)
         start = self.reserve(nbytes)
         assert self._block is not None
-        tensor = torch.frombuffer(self._block.mapping.slice(start, nbytes), dtype=dtype)
+        tensor = tensor_over(self._block.mapping.at(start), nbytes, dtype, shape, contiguous_strides(shape))
         reference = StorageWeakRef(tensor.untyped_storage())
         self._placed[reference.cdata] = (reference, start, tensor.data_ptr())
-        return tensor.as_strided_(shape, contiguous_strides(shape))
+        return tensor
+
+    def slot(self, shape: Sequence[int], dtype: torch.dtype) -> Slot | Tensor:
+        nbytes = size_of(shape, dtype)
+        if not nbytes:
+            return self.allocate(shape, dtype)
+        start = self.reserve(nbytes)
+        return Slot(self.address() + start, start, nbytes, dtype, shape)
 
     def reserve(self, nbytes: int) -> int:
         start = aligned(self.used)
@@ -89,12 +95,7 @@ class Workspace:
         is_kept = any(earlier.cdata == storage._cdata for earlier in self._windowed)
         if not is_kept:
             self._windowed.append(StorageWeakRef(storage))
-        if not is_kept and storage.nbytes() < _SHARE_AT_ONCE_FROM:
-            return False
-        try:
-            return shutil.disk_usage("/dev/shm").free > 2 * storage.nbytes()
-        except OSError:
-            return False
+        return (is_kept or storage.nbytes() >= _SHARE_AT_ONCE_FROM) and fits_in_dev_shm(storage.nbytes())
 
     def is_spoilt(self) -> bool:
         """Whether collate_fn has kept a tensor in the block, as mixup may. Ask once the batch has been dropped."""
