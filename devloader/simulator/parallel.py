@@ -23,14 +23,21 @@ def install(host: Host, patches: Patches) -> None:
         libraries = [library for vendor, library in _COLLECTIVES.items() if host.answers_to(vendor)]
         return "gloo" if any(library in str(backend).lower() for library in libraries) else backend
 
+    # Kept past `destroy_process_group`. If a DDP model drops the last reference, torch joins gloo's threads while it
+    # holds the GIL, which one of them needs in order to let go of our mode.
+    groups: list[object] = []
+
     def init_process_group(original: Callable[..., None], backend: object = None, *args: Any, **kwargs: Any) -> None:
         kwargs.pop("device_id", None)
+        groups.clear()
         original(as_gloo(backend or "gloo"), *args, **kwargs)
+        groups.append(torch.distributed.group.WORLD)
 
     def new_group(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if "backend" in kwargs:
             kwargs["backend"] = as_gloo(kwargs["backend"])
-        return original(*args, **kwargs)
+        groups.append(original(*args, **kwargs))
+        return groups[-1]
 
     patches.wrap(torch.distributed, "init_process_group", init_process_group)
     patches.wrap(torch.distributed, "new_group", new_group)
