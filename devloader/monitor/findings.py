@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import math
-import numbers
 from collections.abc import Sequence
 from statistics import fmean, median
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from devloader.monitor.environment import usable_cores
-from devloader.monitor.history import History, MainPoint, WorkerPoint
+from devloader.monitor.history import SMALL_BYTES, History, MainPoint, WorkerPoint
 from devloader.monitor.records import Batch, Finding
 from devloader.monitor.stalls import stall_finding
 from devloader.monitor.text import count, duration, size
@@ -234,7 +233,7 @@ def _advise_on_workers(history: History) -> tuple[str, str]:
 
 def _oversized_batch(history: History, shareable: bool) -> Finding | None:
     largest, timing, sizes = history.largest, history.timing, history.timing.sizes()
-    if largest is None or len(sizes) < 4:
+    if largest is None or largest.nbytes <= SMALL_BYTES or len(sizes) < 4:
         return None
     low, usual, high = (sizes[(len(sizes) - 1) * quarter // 4] for quarter in (1, 2, 3))
     # Sizes that vary by nature get room: for log-normal ones, the fourth power is over five standard deviations.
@@ -247,17 +246,18 @@ def _oversized_batch(history: History, shareable: bool) -> Finding | None:
     return Finding(
         "oversized-batch",
         f"A batch held {size(largest.nbytes)}, {largest.nbytes / usual:.0f} times the usual {size(usual)}."
-        f"{_largest_field(largest, history.other, shareable)}{_samples(largest, shareable)}",
+        f"{_largest_field(largest, history.ordinary, shareable)}{_samples(largest, shareable)}",
         "Truncate, crop or filter out the long sample; padding brings the whole batch to its size.",
     )
 
 
-def _largest_field(batch: Batch, other: Batch | None, shareable: bool) -> str:
+def _largest_field(batch: Batch, ordinary: Batch | None, shareable: bool) -> str:
     if not batch.fields:
         return ""
     field = batch.fields[0]
-    # A key that another batch has too is part of the layout. One that it lacks may be a sample's name.
-    named = not shareable or (other is not None and any(field.path == known.path for known in other.fields))
+    # A key that another batch has too, for something smaller, is part of the layout. Any other may be a sample's name.
+    others = ordinary.fields if ordinary else ()
+    named = not shareable or any(other.path == field.path and other.nbytes < field.nbytes for other in others)
     name = f", {field.path}," if named and field.path else ""
     return f" Its largest field{name} has shape {tuple(field.shape)} and dtype {field.dtype}."
 
@@ -265,8 +265,16 @@ def _largest_field(batch: Batch, other: Batch | None, shareable: bool) -> str:
 def _samples(batch: Batch, shareable: bool) -> str:
     if not batch.indices:
         return ""
-    shown = [int(index) if isinstance(index, numbers.Integral) else index for index in batch.indices[:_MOST_INDICES]]
+    keys = [_plain(key) for key in batch.indices]
+    if len(keys) == 1 and isinstance(keys[0], (list, tuple, range)):  # The sampler gave the whole batch as one key.
+        keys = [_plain(key) for key in keys[0]]
+    shown = keys[:_MOST_INDICES]
     if shareable and not all(isinstance(index, int) for index in shown):
         return " Its samples' keys are not numbers, so only loader.stats() shows them."
-    more = len(batch.indices) - len(shown)
+    more = len(keys) - len(shown)
     return f" Sample indices: {shown}" + (f" and {more:,} more." if more else ".")
+
+
+def _plain(key: Any) -> Any:
+    """NumPy's and torch's numbers as Python's. Reading one on a device would synchronise it."""
+    return key.tolist() if hasattr(key, "tolist") and getattr(key, "is_cpu", True) else key

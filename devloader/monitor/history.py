@@ -11,6 +11,8 @@ from devloader.monitor.timing import Timing
 
 _Point = TypeVar("_Point")
 _MOST_STALLS = 3
+# No batch this small is called oversized.
+SMALL_BYTES = 16 * 1024
 _NO_SETUP = Setup("devloader", 0, (), None, False, None, None)
 
 
@@ -51,7 +53,7 @@ class History:
     worker_load: float | None = None
     most_copied = 0
     largest: Batch | None = None
-    other: Batch | None = None  # any batch but the largest
+    ordinary: Batch | None = None  # the smallest of the others that were outlined
     stalls: tuple[Stall, ...] = ()
 
     def __init__(self, name: str) -> None:
@@ -78,10 +80,8 @@ class History:
             self.worker_load = self.workers.load()
 
     def note_batch(self, batch: Batch) -> None:
-        if self.largest is None or batch.nbytes > self.largest.nbytes:
-            self.largest, self.other = batch, self.largest
-        else:
-            self.other = batch
+        known = sorted(filter(None, (batch, self.ordinary, self.largest)), key=lambda outline: outline.nbytes)
+        self.largest, self.ordinary = known[-1], known[0] if len(known) > 1 else None
 
     def note_stall(self, stall: Stall) -> None:
         # The first ones show how it began, and the latest may be the one that never ended.

@@ -13,7 +13,7 @@ import time
 from collections.abc import Sequence
 from typing import Any, ClassVar, Protocol
 
-from devloader.monitor.history import History
+from devloader.monitor.history import SMALL_BYTES, History
 from devloader.monitor.processes import Workers
 from devloader.monitor.records import Activity, Batch, Field, Setup, Stall
 from devloader.monitor.stalls import describe_wait
@@ -22,9 +22,7 @@ from devloader.monitor.text import announce
 from devloader.monitor.timing import RECORD_LENGTH
 
 _FOLD_SECONDS = 0.05
-# No batch this small is worth outlining.
-_SMALL_BYTES = 16 * 1024
-# Nor is one that beats the largest so far by less than this, as padded batches often do.
+# A batch that beats the largest so far by less than this, as padded batches often do, is not worth outlining.
 _NEW_RECORD = 1.25
 
 
@@ -37,6 +35,9 @@ class Observer(Protocol):
     def advanced(self, recorder: Recorder) -> bool:
         """It delivered batches. Returns whether to be told of the very next one."""
 
+    def leapt(self) -> None:
+        """It is about to deliver a batch far larger than any before, whose step may be the last."""
+
     def epoch_ended(self) -> None: ...
 
 
@@ -47,7 +48,7 @@ class Recorder:
 
     # A batch larger than this is to be shown to `oversized`. It rises with them, so few are. Whether the largest
     # is too large is judged later, when the usual size is known.
-    oversized_bytes: float = _SMALL_BYTES
+    oversized_bytes: float = SMALL_BYTES
     _due = math.inf
     _ended = -math.inf
     _workers: Workers | None = None
@@ -130,10 +131,13 @@ class Recorder:
 
     def oversized(self, nbytes: int, fields: Sequence[Field], indices: Sequence[Any] | None) -> None:
         batch = Batch(nbytes, fields, None if indices is None else list(indices))
+        record = self._histories[-1].largest or batch
         for history in self._histories:
             history.note_batch(batch)
-        if self.oversized_bytes or self.history.other:
-            self.oversized_bytes = _NEW_RECORD * (self.history.largest or batch).nbytes
+        if self.oversized_bytes or self.history.ordinary:
+            self.oversized_bytes = max(SMALL_BYTES, _NEW_RECORD * (self.history.largest or batch).nbytes)
+        if Recorder.observer and nbytes > max(SMALL_BYTES, 2 * record.nbytes):
+            Recorder.observer.leapt()
 
     def stalled(self, waited: float, activities: Sequence[Activity]) -> str:
         """Explain a long wait on stderr, once however often it is told, and keep it as a finding."""

@@ -10,7 +10,7 @@ from devloader.monitor.text import duration
 
 # One frame as `traceback` or `faulthandler` writes it. The source line under it is indented further.
 _FRAME = re.compile(r'^ {0,2}File "(.*)", line (\d+|\?+),? in (.*)$', re.MULTILINE)
-_NUMBERED_SAMPLE = re.compile(r"ind(ex|ices) ([-\d ,.\[\]()]|and|more|in all|in collate_fn|np\.u?int)+")
+_NUMBERED_SAMPLE = re.compile(r"ind(ex|ices) ([-\d ,.\[\]()]|and|more|in all|in collate_fn|np\.u?int|tensor|array)+")
 
 
 def describe_wait(waited: float, activities: Sequence[Activity]) -> str:

@@ -109,6 +109,9 @@ class Run:
             self.mark("first step")
         return "first step" not in self._ends
 
+    def leapt(self) -> None:
+        self.on_milestone()
+
     def epoch_ended(self) -> None:
         self._trained = _Mark.now()
         self._progress = self._trained.at

@@ -1,7 +1,9 @@
 import math
 
 import pytest
+import torch
 
+from devloader.monitor import Field
 from devloader.monitor.environment import usable_cores
 from devloader.monitor.stats import summarise
 from tests.monitor.timelines import Timeline
@@ -152,3 +154,23 @@ def test_keys_that_may_be_data_stay_out_of_what_is_shared():
     [shared] = summarise(run.recorder.history, shareable=True).findings
     assert "ada" not in shared.message.lower()
     assert "(2, 625000)" in shared.message
+
+
+def test_a_key_that_returns_with_its_sample_in_a_later_epoch_is_still_data():
+    run = Timeline().epoch(40)
+    for nbytes in (10**7, 2 * 10**7):
+        run.recorder.oversized(nbytes, [Field("batch['ada']", (10**7,), "torch.uint8", 10**7)], [7])
+    [shared] = summarise(run.recorder.history, shareable=True).findings
+    assert "ada" not in shared.message
+
+
+@pytest.mark.parametrize(
+    "indices",
+    [[torch.tensor([4, 5])], list(torch.tensor([4, 5])), [[4, 5]], [(4, 5)], [range(4, 6)]],
+    ids=["a tensor", "tensors", "a list", "a tuple", "a range"],
+)
+def test_numbered_samples_are_named_in_whatever_form_the_sampler_gave_them(indices):
+    run = Timeline().epoch(20)
+    run.batch(nbytes=10**7, indices=indices)
+    [shared] = summarise(run.recorder.history, shareable=True).findings
+    assert shared.message.endswith("Sample indices: [4, 5].")

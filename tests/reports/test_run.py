@@ -94,6 +94,19 @@ def test_an_oversized_batch_is_named_in_the_report(path):
     assert "Sample indices: [0, 1]" in finding["message"]
 
 
+def test_a_tiny_batch_is_not_oversized_however_small_the_rest(path):
+    with observe_run(path):
+        timeline().epoch(20, nbytes=lambda n: 3200 if n == 1 else 32)
+    assert storage.read(path)["findings"] == []
+
+
+def test_an_oversized_batch_is_on_disk_before_the_step_that_it_may_kill(path):
+    with observe_run(path):
+        loader = timeline().epoch(20)
+        loader.batch(nbytes=10**8)
+        assert [finding["code"] for finding in storage.read(path)["findings"]] == ["oversized-batch"]
+
+
 def test_a_broken_plugins_message_is_not_stored(path):
     with observe_run(path):
         Timeline(pin_reason="importing torch_npu raised ImportError: /home/ada/libhccl.so").epoch(1)
