@@ -44,11 +44,13 @@ def diagnose(history: History, shareable: bool, run_seconds: float) -> list[Find
 
 
 def _slowdown(history: History) -> Finding | None:
-    rounds = history.timing.rounds
+    timing, rounds = history.timing, history.timing.rounds
     # It may start afresh with each epoch, or set in late.
-    latest_epoch = [sampled for sampled in rounds if sampled.batch > history.timing.epoch_start]
+    latest_epoch = [sampled for sampled in rounds if sampled.batch > timing.epoch_start]
     late = rounds[-len(rounds) // 3 :] if len(rounds) >= 100 else []
-    slowing = next(filter(_slows, (rounds, latest_epoch, late)), None)
+    # With many workers, a short run has too few rounds to show a trend.
+    steps = timing.step_by_step() if len(rounds) < 32 else []
+    slowing = next(filter(_slows, (rounds, latest_epoch, timing.first_epoch, late, steps)), None)
     if slowing is None:
         return None
     first, *_, last = stretches(slowing, 5)

@@ -29,6 +29,7 @@ class Round(NamedTuple):
     at: float
     wait: float
     step: float
+    steps: tuple[float, ...]
     sizes: tuple[float, ...]
 
     @property
@@ -44,6 +45,7 @@ class Timing:
     restarts = 0.0  # start-up and first batch, of every epoch but the first
     began = last_returned = -math.inf
     epoch_start = 0  # how many batches came before the latest epoch
+    first_epoch: Sequence[Round] = ()  # its rounds, before later epochs thinned them
     _opening = False  # the next batch is an epoch's first
     _stride = 1  # one round in this many is sampled
     _skip = 0
@@ -75,6 +77,7 @@ class Timing:
         self.nbytes += int(sum(sizes))
         if firsts:
             self.epoch_start = self.batches + firsts[-1]
+            self.first_epoch = self.first_epoch or self.rounds[:]
         # A long wait makes a fold due, so it is always the last record of one.
         if len(asked) - 1 not in firsts:
             self.longest_wait = max(self.longest_wait, returned[-1] - asked[-1])
@@ -118,7 +121,7 @@ class Timing:
 
     def _close(self, batch: int, at: float) -> Round:
         waits, steps, sizes = zip(*self._open)
-        return Round(batch, at, sum(waits) / len(waits), statistics.median(steps), sizes)
+        return Round(batch, at, sum(waits) / len(waits), statistics.median(steps), steps, sizes)
 
     def _thin(self) -> None:
         pairs = range(0, len(self.rounds) - 1, 2)
@@ -130,6 +133,16 @@ class Timing:
         if self.rounds or not self._open:
             return self.rounds
         return [self._close(self.batches - 1, self.last_returned)]
+
+    def step_by_step(self) -> list[Round]:
+        """Each sampled batch as a round of its own. A single wait means nothing, so all get the mean."""
+        wait = (self.wait - self.first_wait) / max(1, self.batches - self.first_batches)
+        unfinished = [self._close(self.batches - 1, self.last_returned)] if self._open else []
+        return [
+            Round(batch, whole.at, wait, step, (step,), (size,))
+            for whole in (*self.rounds, *unfinished)
+            for batch, (step, size) in enumerate(zip(whole.steps, whole.sizes), whole.batch + 1 - len(whole.steps))
+        ]
 
     def sizes(self) -> list[float]:
         """The known sizes of the sampled batches, smallest first."""

@@ -43,7 +43,7 @@ def test_a_healthy_run_has_no_finding(kind):
     assert {seed: codes for seed in range(24) if (codes := healthy_run(kind, seed).codes())} == {}
 
 
-@pytest.mark.parametrize(("workers", "batches"), [(0, 30), (2, 60), (8, 200), (4, 10_000)])
+@pytest.mark.parametrize(("workers", "batches"), [(0, 30), (2, 60), (8, 40), (32, 50), (8, 200), (4, 10_000)])
 def test_slowdown_in_the_step_is_found_through_noise_and_checkpoints(workers, batches):
     for seed in range(2 if batches > 1000 else 10):
         run = Timeline(workers, seed)
@@ -75,10 +75,11 @@ def test_slowdown_across_epochs():
     assert run.codes() == ["slowdown"]
 
 
-def test_slowdown_that_starts_afresh_with_each_epoch():
+@pytest.mark.parametrize("epochs", [[100] * 4, [100] * 30, [100, 100, 5]], ids=["few", "many", "stopped early"])
+def test_slowdown_that_starts_afresh_with_each_epoch(epochs):
     run = Timeline()
-    for _ in range(4):
-        run.epoch(100, step=lambda n: run.noisy(0.1 + 0.005 * (n % 100), 0.05))
+    for batches in epochs:
+        run.epoch(batches, step=lambda n: run.noisy(0.1 + 0.005 * (n % 100), 0.05))
     assert run.codes() == ["slowdown"]
 
 
