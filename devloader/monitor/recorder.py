@@ -142,13 +142,16 @@ class Recorder:
     def stalled(self, waited: float, activities: Sequence[Activity]) -> str:
         """Explain a long wait on stderr, once however often it is told, and keep it as a finding."""
         text = describe_wait(waited, activities)
-        this_wait = self.last_active()
-        if this_wait != self._explained:
-            self._explained = this_wait
+        if not self.explained_wait():
+            self._explained = self.last_active()
             for history in self._histories:
                 history.note_stall(Stall(waited, activities))
             announce(f"stall in the loader of {self.history.name}. {text}")
         return text
+
+    def explained_wait(self) -> bool:
+        """Whether it has explained a stall and not moved since."""
+        return self._explained == self.last_active()
 
     def epoch_ended(self) -> None:
         self._ended = time.perf_counter()

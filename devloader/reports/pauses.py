@@ -13,6 +13,8 @@ from devloader.monitor.text import duration
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _SAVING = re.compile(r"(^|_)(save|checkpoint|ckpt)", re.IGNORECASE)
+# Whole names only: compilers are full of functions such as `evaluate_expr` and `validate_args`.
+_VALIDATING = re.compile(r"(^|_)(eval|evaluate|evaluation|validate|validation)(_loop|_step|_epoch|_model)?$")
 
 
 @dataclasses.dataclass
@@ -31,9 +33,9 @@ class Pause:
         )
 
     def finding(self) -> Finding | None:
-        """None for a pause that ended and was no step: one between epochs, or one to save."""
+        """None for a pause that ended and was no step: one between epochs, or one to save or validate."""
         stack = self.stacks[0][1]
-        if self.over and (not self.in_epoch or _saves(stack)):
+        if self.over and (not self.in_epoch or _saves(stack) or _validates(stack)):
             return None
         what = "A step" if self.in_epoch else "A pause outside an epoch"
         return Finding(
@@ -59,3 +61,7 @@ def _saves(stack: str) -> bool:
     # Activation checkpointing is part of the step.
     activations = "torch/utils/checkpoint.py" in stack
     return not activations and any(_SAVING.search(function) for _, _, function in frames(stack))
+
+
+def _validates(stack: str) -> bool:
+    return any(_VALIDATING.search(function) for file, _, function in frames(stack) if "/torch/" not in file)

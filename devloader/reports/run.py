@@ -122,6 +122,9 @@ class Run:
         active, in_epoch = max(states, default=(-math.inf, False))
         return max(self._progress, active), in_epoch
 
+    def explained_wait(self) -> bool:
+        return any(self._ask(Recorder.explained_wait))
+
     def _ask(self, question: Callable[[Recorder], _Answer]) -> list[_Answer]:
         """Of each live recorder. All under the lock, or a dropped one might still look alive to its successor."""
         with Recorder.lock:

@@ -20,6 +20,8 @@ from devloader.reports.sentinel_link import SentinelLink
 
 _MOST_PAUSES = 3
 _MOST_PLACES = 1000
+# For a loader to fetch its workers' stacks.
+_LOADERS_GRACE_SECONDS = 3.0
 
 
 class ReportFile(Protocol):
@@ -111,8 +113,8 @@ class Watchdog:
     def _explain(self, since: float, in_epoch: bool) -> None:
         frames = sys._current_frames()
         main = frames.pop(threading.main_thread().ident or 0, None)
-        if main is None or waits_for_batch(stack := _format(main)):
-            return  # The loader explains its own waits.
+        if main is None or self._left_to_loader(stack := _format(main), since):
+            return
         pause = self._pause or Pause(time.perf_counter() - since, [("Main thread", stack)], in_epoch)
         if self._pause is None:
             self._begin_pause(since, pause)
@@ -128,6 +130,12 @@ class Watchdog:
         announce(pause.describe())
         if self._file:
             self._file.save()
+
+    def _left_to_loader(self, stack: str, since: float) -> bool:
+        """A loader explains its wait for the dataset, but not one for a sampler beside workers, or for the device."""
+        # The wait may have begun after a step of nearly the limit.
+        overdue = time.perf_counter() - since > 2 * self._limit + _LOADERS_GRACE_SECONDS
+        return waits_for_batch(stack) and (not overdue or self._run.explained_wait())
 
     def _begin_pause(self, since: float, pause: Pause) -> None:
         self._pause, self._paused_since, self._place = pause, since, None

@@ -43,6 +43,14 @@ STUCK_SAMPLE = """
 
     list(DataLoader(Scans(), sampler=["bob.png", "ada.png"], num_workers=2, multiprocessing_context="fork"))
 """
+STUCK_SAMPLER = """
+    def shards():
+        yield from range(4)
+        while "stall" not in open(sys.argv[2]).read():
+            time.sleep(0.05)
+
+    list(DataLoader(range(4), sampler=shards(), num_workers=1, multiprocessing_context="fork"))
+"""
 SLOW_START = """
     if sick:
         torch.version.debug = True
@@ -92,6 +100,12 @@ def test_a_stuck_sample_is_explained_once_by_its_loader_and_its_key_is_not_store
     assert "loading index 'ada.png'" in stderr
     assert "A long checkpoint" not in stderr
     assert "ada.png" not in (tmp_path / "sick.json").read_text()
+
+
+def test_a_wait_that_its_loader_does_not_explain(run):
+    findings, stderr = run(STUCK_SAMPLER, "sick", env={"DEVLOADER_STALL_SECONDS": "0.5"})
+    assert re.match(r"A wait for a batch took .* in shards$", findings[-1]["message"], re.DOTALL)
+    assert "in shards" in stderr.partition("Report: ")[0]
 
 
 def test_a_step_that_runs_on_with_no_output(run):

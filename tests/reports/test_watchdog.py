@@ -5,6 +5,8 @@ import signal
 
 import pytest
 
+from devloader.reports.pauses import Pause
+
 EXPLAINED = "A long checkpoint looks the same"
 STUCK = """
     def all_reduce():
@@ -82,6 +84,21 @@ def save_checkpoint():
     assert script.wait_for(EXPLAINED).release().end() == 0
     assert script.stderr.count(EXPLAINED) == 1
     assert script.report()["findings"] == []
+
+
+@pytest.mark.parametrize(
+    ("file", "function", "healthy"),
+    [
+        ("train.py", "evaluate", True),
+        ("train.py", "run_validation", True),
+        ("compiler.py", "validate_args", False),
+        ("site-packages/torch/_dynamo/guards.py", "evaluate", False),
+    ],
+)
+def test_validation_within_an_epoch_is_no_finding_once_it_has_ended(file, function, healthy):
+    stacks = [("Main thread", f'  File "{file}", line 1, in {function}')]
+    assert (Pause(90, stacks, in_epoch=True, over=True).finding() is None) == healthy
+    assert Pause(90, stacks, in_epoch=True).finding().code == "stall"
 
 
 def test_a_checkpoint_that_hangs_is_told_although_an_earlier_one_was(start):
