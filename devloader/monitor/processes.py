@@ -44,6 +44,11 @@ def _anonymous_bytes(pid: int | str) -> int:
     return (int(pages[1]) - int(pages[2])) * mmap.PAGESIZE if pages else 0
 
 
+def _faulted_bytes(pid: int | str) -> int:
+    """The most that a process can have copied on writing, since each page costs it a fault."""
+    return (stat_field(pid, 10) or 0) * mmap.PAGESIZE
+
+
 def stat_field(pid: int | str, number: int) -> int | None:
     """A field of /proc/PID/stat, numbered as in proc(5)."""
     fields = _read(pid, "stat").rpartition(b")")[2].split()
@@ -60,6 +65,7 @@ class Workers:
         self.surveys: dict[int, Survey] = {}
         self._born = self._surveyed = time.perf_counter()
         self._inherited = _anonymous_bytes("self") if forked else 0
+        self._main_faulted = _faulted_bytes("self") if forked else 0
         self._turn = 0
 
     def survey_one(self, last_chance: bool) -> None:
@@ -101,10 +107,14 @@ class Workers:
         copied = 0
         if self._inherited:
             allocated = max(0, anonymous - self._inherited)
-            # A page also turns private when everyone else copies it, but that costs this worker no fault.
-            faulted = (stat_field(pid, 10) or 0) * mmap.PAGESIZE
-            copied = max(0, min(faulted, dirty - shared_memory - allocated))
+            copied = max(0, min(_faulted_bytes(pid), dirty - shared_memory - allocated - self._left_to(pid)))
         return Survey(dirty + clean, copied)
+
+    def _left_to(self, pid: int) -> int:
+        """With no other worker to share it, a page also turns private when the main process rewrites or frees it."""
+        if any(_anonymous_bytes(other) for other in self.pids if other != pid):
+            return 0
+        return _faulted_bytes("self") - self._main_faulted + max(0, self._inherited - _anonymous_bytes("self"))
 
 
 def _sizes(pid: int | str, file: str, *names: bytes) -> list[int | None]:

@@ -15,6 +15,7 @@ from tests.support import output_of
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="memory is read from /proc")
 MB = 2**20
+STRINGS = "[str(n).ljust(400) for n in range(250_000)]"
 
 
 def resident(megabytes):
@@ -108,14 +109,14 @@ def test_a_leak_in_one_worker():
 
 
 @pytest.mark.parametrize(
-    ("names", "copied"),
-    [("[str(n).ljust(400) for n in range(250_000)]", True), ("b'x' * 110_000_000", False)],
-    ids=["a list", "one buffer"],
+    ("names", "workers", "copied"),
+    [(STRINGS, 2, True), (STRINGS, 1, True), ("b'x' * 110_000_000", 2, False)],
+    ids=["a list", "a list and one worker", "one buffer"],
 )
-def test_python_objects_copied_on_access(names, copied):
+def test_python_objects_copied_on_access(names, workers, copied):
     findings = stats_in_new_process(f"""
         names = {names}
-        stats = run_with_workers([lambda: max(names[:: len(names) // 250_000])] * 2, batches=4)
+        stats = run_with_workers([lambda: max(names[:: len(names) // 250_000])] * {workers}, batches=4)
     """)["findings"]
     assert ["Python objects being copied on access" in finding["message"] for finding in findings] == [True] * copied
 
@@ -128,7 +129,7 @@ def test_pages_that_the_main_process_rewrote_were_not_copied_by_its_only_worker(
             weights[::4096] = bytes(len(weights) // 4096)
             batch(*args, **kwargs)
         Timeline.batch = train
-        stats = run_with_workers([lambda: None], batches=4)
+        stats = run_with_workers([lambda: resident(30).close()], batches=4)  # A transform's scratch space faults too.
     """)
     assert stats["worker_memory_bytes"] > 100e6
     assert stats["findings"] == []
