@@ -129,7 +129,8 @@ def _leak(history: History, points: Sequence[MainPoint | WorkerPoint], batches_i
 
 
 def _main_memory_growth(history: History) -> Finding | None:
-    growth = _leak(history, history.main_memory.points, 2 * history.setup.num_workers + 2)
+    in_flight = history.setup.prefetch_factor * history.setup.num_workers + 2
+    growth = _leak(history, history.main_memory.points, in_flight)
     if growth is None:
         return None
     return Finding(

@@ -29,6 +29,7 @@ class Setup(NamedTuple):
     pinned: bool
     pin_reason: str | None
     device: object
+    prefetch_factor: int = 2
 
 
 class Activity(NamedTuple):

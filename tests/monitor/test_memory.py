@@ -49,6 +49,16 @@ def test_memory_that_levels_off_is_healthy(megabytes_at):
     assert run_holding(megabytes_at).codes() == []
 
 
+@pytest.mark.parametrize(("prefetch_factor", "codes"), [(2, ["memory-growth"]), (32, [])])
+def test_the_batches_of_a_deep_prefetch_are_no_leak(prefetch_factor, codes):
+    run, mapped = Timeline(2, prefetch_factor=prefetch_factor), []
+    run.start()
+    for _ in range(40):
+        mapped.append(resident(4))
+        run.batch(step=0.1, nbytes=4 * MB)
+    assert run.codes() == codes
+
+
 @pytest.mark.parametrize(("each", "words"), [(1, "Memory grew with it, in the main"), (0, "memory did not grow")])
 def test_a_slowdown_says_whether_memory_grew(each, words):
     assert words in run_holding(lambda n: each * n, lambda n: 0.1 + 0.01 * n).finding("slowdown").message
