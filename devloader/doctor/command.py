@@ -7,6 +7,7 @@ import json
 
 from devloader.doctor import report
 from devloader.doctor.examination import examine
+from devloader.monitor.text import show
 
 _DEFAULT_SECONDS = 8.5  # so that the answer comes within ten
 
@@ -24,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(args: argparse.Namespace) -> int:
     data = report.build(examine(args.timeout))
-    print(json.dumps(data, indent=2) if args.json else report.as_text(data))
+    show(json.dumps(data, indent=2) if args.json else report.as_text(data))
     return 1 if data["findings"] else 0
 
 

@@ -29,8 +29,8 @@ class Vendor(TypedDict):
 
 @dataclass
 class Facts:
-    # The stage under way: "torch", "plugin", "vendor" or "check". None once the probe has finished.
-    stage: str | None = "torch"
+    # The stage under way: "python", "torch", "plugin", "vendor" or "check". None once the probe has finished.
+    stage: str | None = "python"
     subject: str = ""  # that stage's plugin module or vendor
 
     installations: list[Installation] = field(default_factory=list)

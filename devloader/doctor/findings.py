@@ -109,6 +109,12 @@ def _unfinished(exam: Examination) -> Iterator[Finding]:
         finding = Finding("torch-broken", f"Counting {subject} devices {exam.ending}.", "Check the device's driver.")
     elif stage == "check":
         finding = _failed_check(f"{exam.ending}.")
+    elif stage == "python":
+        finding = Finding(
+            "torch-broken",
+            f"Before it came to `import torch`, Python {exam.ending}.",
+            "Look in this folder and on PYTHONPATH for a file named like a standard module, such as random.py.",
+        )
     else:
         finding = _broken_torch(exam.facts, f"{exam.ending}.")
     yield Finding(finding.code, finding.message, _IF_SLOW + finding.fix) if exam.timed_out else finding

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import re
 import sys
 from collections.abc import Sequence
@@ -45,6 +46,16 @@ def announce(text: str) -> None:
     with contextlib.suppress(AttributeError, OSError, ValueError):
         sys.stderr.write(f"devloader: {text}\n")
         sys.stderr.flush()
+
+
+def show(text: str) -> None:
+    """Print a command's answer, whatever stdout's encoding. A reader that leaves early does not change its status."""
+    encoding = sys.stdout.encoding or "utf-8"
+    try:
+        print(printable(text).encode(encoding, "backslashreplace").decode(encoding), flush=True)
+    except BrokenPipeError:
+        with open(os.devnull, "wb") as nowhere:  # Python flushes again as it exits.
+            os.dup2(nowhere.fileno(), sys.stdout.fileno())
 
 
 def printable(text: str) -> str:

@@ -7,7 +7,7 @@ import math
 import sys
 from pathlib import Path
 
-from devloader.monitor.text import printable
+from devloader.monitor.text import printable, show
 from devloader.reports import storage
 from devloader.reports.comparison import compare, worst_slowdown
 from devloader.reports.plot import draw
@@ -41,7 +41,7 @@ def _compare(args: argparse.Namespace) -> int:
     reports = [storage.read(path) for path in paths]
     names = [str(path) for path in paths]
     if len(reports) == 2:
-        _show(compare(reports[0], reports[1], names))
+        show(compare(reports[0], reports[1], names))
     elif args.max_slowdown or not args.plot:
         raise ReportError("give a second report to compare with. One alone can only be drawn, with --plot FILE.")
     if args.plot:
@@ -51,13 +51,8 @@ def _compare(args: argparse.Namespace) -> int:
     ratio, loader = worst_slowdown(*reports)
     too_slow = ratio > args.max_slowdown
     verdict = f"{'past' if too_slow else 'within'} the limit of {args.max_slowdown:g}"
-    _show(f"\nThe median time per batch of {loader} is {ratio:.3f} times what it was: {verdict}.")
+    show(f"\nThe median time per batch of {loader} is {ratio:.3f} times what it was: {verdict}.")
     return int(too_slow)
-
-
-def _show(text: str) -> None:
-    encoding = sys.stdout.encoding or "utf-8"
-    print(printable(text).encode(encoding, "backslashreplace").decode(encoding))
 
 
 def _ratio(text: str) -> float:

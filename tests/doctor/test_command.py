@@ -52,6 +52,19 @@ def test_an_installed_torch_that_is_broken_is_not_called_shadowed(clinic):
     assert "install it again" in found["torch-broken"]
 
 
+def test_a_file_that_hides_a_standard_module_is_not_taken_for_a_missing_torch(clinic):
+    clinic.write("json.py", "raise SystemExit(3)")
+    found = clinic.findings()["torch-broken"]
+    assert "named like a standard module" in found
+    assert "Install torch" not in found
+
+
+def test_it_answers_on_a_terminal_that_lacks_the_characters_of_an_error(clinic):
+    fake_torch(clinic, r"raise OSError('\u9a71\u52a8 \x1b[2J')")
+    result = python("-m", "devloader", "doctor", "--timeout", "90", env={"PYTHONIOENCODING": "ascii"})
+    assert r"raised OSError: \u9a71\u52a8 \x1b[2J" in result.stdout
+
+
 def test_a_torch_that_hangs_is_found_and_nothing_is_left_running(clinic):
     ends = clinic.root / "ends"
     os.mkfifo(ends)

@@ -1,6 +1,8 @@
 import copy
 import json
+import os
 import re
+import subprocess
 import sys
 from pathlib import Path
 
@@ -182,3 +184,12 @@ def test_plot_without_matplotlib_names_the_extra(compare, report, monkeypatch, t
     status, _, err = compare(report, "--plot", tmp_path / "run.png")
     assert status == 2
     assert "devloader[plot]" in err
+
+
+def test_a_reader_that_leaves_early_does_not_make_the_run_look_slower():
+    reader, writer = os.pipe()
+    os.close(reader)
+    command = [sys.executable, "-m", "devloader", "compare", FORMAT_1, FORMAT_1, "--max-slowdown", "1.2"]
+    result = subprocess.run(command, stdout=writer, stderr=subprocess.PIPE, check=False)
+    os.close(writer)
+    assert (result.returncode, result.stderr) == (0, b"")
