@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 import weakref
 from collections.abc import Callable
 from time import perf_counter
@@ -12,6 +11,7 @@ from devloader import settings, vendors
 from devloader.engine.delivery.base import Delivery
 from devloader.engine.delivery.device import BlockingDeviceDelivery, DeviceDelivery
 from devloader.engine.delivery.pinned import PinnedDelivery
+from devloader.engine.memory.arena import UNKNOWN_BYTES
 from devloader.monitor import Recorder, Setup
 from devloader.vendors import PinDecision
 
@@ -21,7 +21,7 @@ class LoaderState:
 
     def __init__(self, loader: Any) -> None:
         self.recorder = Recorder(type(loader.dataset).__name__)
-        self.usual_bytes = sys.maxsize  # of a batch's block; until that is known the largest is lent
+        self.usual_bytes = UNKNOWN_BYTES  # of a batch's block
 
 
 _states: dict[int, LoaderState] = {}

@@ -7,7 +7,9 @@ import pytest
 import torch
 
 from devloader import DataLoader
-from tests.engine.oracle import Made
+from devloader.engine.memory.arena import Arena
+from devloader.engine.memory.block import Block
+from tests.engine.oracle import Made, outcomes
 from tests.engine.shared_memory import meter
 
 MB = 1 << 20
@@ -113,3 +115,29 @@ def test_row_of_a_large_table_does_not_bring_the_table():
     kept = list(loader)
     del loader
     assert shared_bytes() <= 2 * MB * len(kept) + PAGES
+
+
+@pytest.mark.parametrize("gap", [lambda: None, lambda: 1 // 0], ids=["None", "error"])
+def test_batches_without_bytes_do_not_make_the_pool_grow(gap):
+    shared_bytes = meter()
+    loader = DataLoader(Made(lambda i: sample(i)[1] if i % 3 else gap(), 90), batch_size=None, num_workers=1)
+    assert len(outcomes(loader)) == 90
+    assert shared_bytes() <= 6 * MB // 2 + PAGES
+
+
+def test_blocks_may_come_back_while_one_is_being_chosen():
+    """As they do when the garbage collector ends an iterator."""
+
+    class Wanted(int):
+        def __rsub__(self, size):
+            while late:
+                pool.take_back(late.pop())
+            return size - int(self)
+
+    pool, user = Arena(), Made(sample)
+    pool.serve(user)
+    blocks = [Block.create() for _ in range(3)]
+    late = blocks[2:]
+    for block in blocks[:2]:
+        pool.take_back(block)
+    assert {pool.lend(Wanted(MB)) for _ in blocks} == set(blocks)

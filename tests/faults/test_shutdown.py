@@ -252,3 +252,11 @@ def test_a_worker_that_ignores_sigterm_is_still_ended(at_exit):
 
     assert run_to_exit(program) == 0
     assert not workers()
+
+
+def test_workers_that_something_else_reaps_are_not_waited_for():
+    batches = iter(loader_of(Samples(), 1))
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    began = time.monotonic()
+    assert_whole(batches)
+    assert time.monotonic() - began < 2 * data._utils.MP_STATUS_CHECK_INTERVAL

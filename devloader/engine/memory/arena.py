@@ -8,6 +8,7 @@ places is closed by the garbage collector, never reused.
 from __future__ import annotations
 
 import os
+import sys
 import threading
 import weakref
 
@@ -15,6 +16,8 @@ from devloader.engine.memory import retirement
 from devloader.engine.memory.block import Block
 from devloader.engine.memory.retirement import View
 from devloader.engine.memory.system import on_fork
+
+UNKNOWN_BYTES = sys.maxsize  # for a batch of this size the largest block is lent
 
 # A loop holds two batches of each loader, the last one and the next. More than this many beyond those are being kept.
 _SPARE_HELD = 3
@@ -45,9 +48,12 @@ class Arena:
         with _lock:
             if self._held:
                 self._collect()
-            if len(self._free) > 1:
-                self._free.sort(key=lambda block: (block.size >= nbytes, -abs(block.size - nbytes)))
-            return self._free.pop() if self._free else None
+            if len(self._free) < 2:
+                return self._free.pop() if self._free else None
+            # No sort: the garbage collector may end another iterator in the middle, whose blocks then come back.
+            best = max(reversed(self._free), key=lambda block: (block.size >= nbytes, -abs(block.size - nbytes)))
+            self._free.remove(best)
+            return best
 
     def take_back(self, block: Block) -> None:
         """Nobody reads or writes `block` any more."""
@@ -94,6 +100,12 @@ class Arena:
                 while self._free:
                     self._free.pop().close()
                 retirement.release_moved()
+
+
+def workers_gone(crew: object) -> None:
+    """Free the pages that were kept for its forked workers."""
+    with _lock:  # another thread may be retiring blocks
+        retirement.child_gone(crew)
 
 
 HOST = Arena()

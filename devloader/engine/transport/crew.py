@@ -9,6 +9,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import errno
+import multiprocessing.connection
 import multiprocessing.process
 import multiprocessing.util
 import pickle
@@ -26,7 +27,7 @@ from devloader.engine.batches import blame
 from devloader.engine.batches.packing import Packed
 from devloader.engine.interrupts import HeldInterrupt
 from devloader.engine.memory import retirement
-from devloader.engine.memory.arena import Arena
+from devloader.engine.memory.arena import UNKNOWN_BYTES, Arena, workers_gone
 from devloader.engine.memory.block import Block
 from devloader.engine.memory.system import Descriptor, explain_limit, explain_no_memory, on_fork
 from devloader.engine.transport import channel, protocol
@@ -54,7 +55,7 @@ class Crew:
         self.start_method = context.get_start_method()
         self.links: list[Link] = []
         self.arrived: dict[int, Reply] = {}  # by task, until the iterator takes them
-        self.usual_bytes = usual_bytes  # of the last batch's block
+        self.usual_bytes = usual_bytes  # of the last batch that had a block; 0 while none has
         self.waiting = False  # while this is true an interrupt leaves everything in order
         self.disowned = False  # in a forked child, where the workers are still the parent's
         self._context: Any = context
@@ -68,7 +69,7 @@ class Crew:
         self._closed = False
         _running.add(self)
 
-    # What torch's iterator calls, in this order. Waiting and shutting down are ours, so it never uses the first two.
+    # What torch's iterator calls. Waiting and shutting down are ours: it gets no reply queue, and an event never set.
 
     def Queue(self) -> Link | None:
         if not self._has_reply_queue:
@@ -176,15 +177,16 @@ class Crew:
         for link in links:
             link.close()
         for process in running:
-            process.kill()
-            process.join(_utils.MP_STATUS_CHECK_INTERVAL)
+            if process.is_alive():
+                process.kill()
+                _join(process, _utils.MP_STATUS_CHECK_INTERVAL)
         self._discard_arrived()
         if all(process.exitcode is not None for process in running):
             for process in running:
                 process._popen.close()  # type: ignore[attr-defined]  # its pipes; `process.close` would break `is_alive`
             for link in links:
                 self._end_loans(link)
-            retirement.child_gone(self)
+            workers_gone(self)
 
     def _lend(self) -> Block | None:
         return self._arena.lend(self.usual_bytes) if self.usual_bytes else None
@@ -240,20 +242,22 @@ class Crew:
             assert block_id is not None
             block = Block(block_id, files[0])
             block.borrowers.add(link)
-        self.usual_bytes = used
+        # One failed or empty batch must not stop the lending: each task without a loan adds a block to the pool.
+        if used or self.usual_bytes == UNKNOWN_BYTES:
+            self.usual_bytes = used
         try:
             if block is not None:
                 block.read(used)
                 block.roomy_trips = block.roomy_trips + 1 if block.size > 2 * used + (1 << 20) else 0
-                reply.block = block
             if shared is not None:  # now, while the worker is there to hand over their descriptors
                 for number, storage in pickle.loads(shared):
                     packed.storages[number] = storage
+            reply.block = block
         except Exception as error:
             reply.error = blame.postpone(
                 explain_no_memory(error, used) if isinstance(error, OSError) and error.errno in _NO_ROOM else error
             )
-            if block is not None and reply.block is None:
+            if block is not None:
                 block.close()
         return reply
 
@@ -278,7 +282,14 @@ def _wait_for(processes: list[BaseProcess], interrupt: HeldInterrupt) -> None:
     for process in processes:
         deadline = time.monotonic() + _utils.MP_STATUS_CHECK_INTERVAL
         while process.is_alive() and time.monotonic() < deadline and not interrupt.pressed:
-            process.join(0.1)
+            _join(process, 0.1)
+
+
+def _join(process: Any, seconds: float) -> None:
+    if multiprocessing.connection.wait([process.sentinel], seconds):
+        process.join()
+        if process.exitcode is None:  # SIGCHLD is ignored or another has reaped it, so it would pass for alive for ever
+            process._popen.returncode = 255  # as multiprocessing has it for a status that is lost
 
 
 def _disown_inherited() -> None:
