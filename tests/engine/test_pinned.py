@@ -1,5 +1,7 @@
 """`pin_memory=True`, with torch's own pin helper as the oracle."""
 
+import threading
+
 import numpy as np
 import pytest
 import torch
@@ -149,3 +151,18 @@ def test_pins_on_the_card_that_was_current_at_iter(device, workers):
         iterator = iter(loader)
     assert list(iterator) == [1, 1, 1]
     assert runtime.current_device() == 0
+
+
+@one_card
+@pytest.mark.parametrize("cause", ["no room for a thread", "the main thread has ended"])
+def test_pins_without_its_threads(device, monkeypatch, cause):
+    def refuse(thread):
+        raise RuntimeError("can't start new thread")
+
+    batches = iter(DataLoader(numbered(3), batch_size=None, pin_memory=True))
+    if cause == "no room for a thread":
+        monkeypatch.setattr(threading.Thread, "start", refuse)
+    else:
+        monkeypatch.setattr("concurrent.futures.thread._shutdown", True)
+    images = [batch["image"] for batch in batches]
+    assert [(pinned(image), extremes(image)) for image in images] == [(True, [i, i]) for i in range(3)]

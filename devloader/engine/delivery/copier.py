@@ -41,16 +41,17 @@ class Copier:
         nbytes = span_of(tensor)
         pinned = self._empty(nbytes, tensor.dtype, tensor.shape, tensor.stride())
         target, source = pinned.data_ptr(), tensor.data_ptr()
-        if nbytes < _THREADED_FROM:
-            ctypes.memmove(target, source, nbytes)
-            return pinned
-        if self._threads is None:
-            self._threads = ThreadPoolExecutor(_THREADS, "devloader-copy")
-        piece = max(_SMALLEST_PIECE, -(-nbytes // _THREADS))
-        for at in range(0, nbytes, piece):
-            pending.append(
-                self._threads.submit(_move, target + at, source + at, min(piece, nbytes - at), [pinned, tensor])
-            )
+        if nbytes >= _THREADED_FROM:
+            threads = self._threads = self._threads or ThreadPoolExecutor(_THREADS, "devloader-copy")
+            piece = max(_SMALLEST_PIECE, -(-nbytes // _THREADS))
+            try:
+                for at in range(0, nbytes, piece):
+                    size = min(piece, nbytes - at)
+                    pending.append(threads.submit(_move, target + at, source + at, size, [pinned, tensor]))
+                return pinned
+            except RuntimeError:  # no room for a thread, or the main thread has ended and Python takes no more work
+                self.close()  # the refused piece may be queued, and must not be copied after the batch is handed out
+        ctypes.memmove(target, source, nbytes)
         return pinned
 
     def close(self) -> None:
