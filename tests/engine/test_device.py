@@ -198,3 +198,12 @@ def test_card_that_is_not_there_is_an_error_and_leaves_no_worker(device):
     with pytest.raises(RuntimeError, match="99"):
         next(iter(DataLoader(range(2), num_workers=1, device=f"{device.type}:99")))
     assert set(multiprocessing.active_children()) == before
+
+
+@one_card
+def test_tensor_in_an_array_of_objects_stays_though_an_array_of_text_came_first(device):
+    objects = np.empty(1, object)
+    objects[0] = ramp(3)
+    dataset = Made(lambda i: [np.array(["text"]), objects, ramp(3)], 1)
+    (batch,) = DataLoader(dataset, None, collate_fn=unchanged, num_workers=1, device=device)
+    assert (batch[1][0].device.type, batch[2].device.type) == ("cpu", device.type)

@@ -5,13 +5,12 @@ Each tensor, array or storage in the pickle is a call of `leaf(n)`, and entry n 
 
 from __future__ import annotations
 
-import copyreg
 import ctypes
 import dataclasses
 import io
 import pickle
 import threading
-from collections import ChainMap, OrderedDict, defaultdict
+from collections import OrderedDict, defaultdict
 from multiprocessing.reduction import ForkingPickler
 from types import BuiltinFunctionType, FunctionType
 from typing import IO, Any, NamedTuple, Protocol
@@ -36,8 +35,10 @@ STORAGE = 3  # storage
 
 _ALIGNMENT = 64
 _SLACK = 64 << 10  # bytes that are quicker to copy than to think about
+_LIFT_ARRAYS_FROM = 1 << 10  # a smaller one is quicker left in the pickle
 _INERT = (type, FunctionType, BuiltinFunctionType, OrderedDict, defaultdict)
-_REDUCERS = ChainMap(ForkingPickler._extra_reducers, copyreg.dispatch_table)  # type: ignore[attr-defined]
+# Classes whose instances differ in what matters here: the device, or a dtype that holds objects.
+_VARIED = (torch.UntypedStorage, np.ndarray, np.void) if HAS_NUMPY else (torch.UntypedStorage,)
 
 unpacking = threading.local()
 
@@ -77,7 +78,7 @@ def pack(batch: Any, space: Space) -> Packed:
     except RecursionError:
         raise
     except Exception as error:
-        if found := blame.find_unpicklable(batch, "batch", _Packer.dumps):
+        if found := blame.find_unpicklable(batch, "batch", lambda part: _Packer(io.BytesIO()).dump(part)):
             blame.extend_message(
                 error,
                 f"{found[0]} is {blame.a_type(found[1])}, which cannot be sent from a worker. "
@@ -86,18 +87,6 @@ def pack(batch: Any, space: Space) -> Packed:
         raise
     packer.place(space)
     return Packed(buffer.getvalue(), packer.leaves, packer.storages, packer.plain)
-
-
-class SharingPickler(pickle.Pickler):
-    """multiprocessing's pickler, without the copy of its tables that it makes for every message."""
-
-    dispatch_table = _REDUCERS
-
-    @classmethod
-    def dumps(cls, value: Any) -> bytes:
-        buffer = io.BytesIO()
-        cls(buffer).dump(value)
-        return buffer.getvalue()
 
 
 class _Group:
@@ -112,18 +101,21 @@ class _Group:
         self.is_window = False  # the batch uses a small part of it, which cannot be cut out
 
 
-class _Packer(SharingPickler):
+class _Packer(pickle.Pickler):
     def __init__(self, file: IO[bytes]) -> None:
         super().__init__(file)
         self.leaves: list[Any] = []
         self.storages: list[Any] = []
         self.plain = True
+        self._judged: set[type] = set()  # classes whose instances are all left to pickle
         self._groups: dict[int, _Group] = {}
         self._arrays: list[tuple[int, Any]] = []
         self._copies: list[tuple[int, int, int]] = []  # start in the block, source address, bytes
 
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
+        if kind in self._judged:
+            return NotImplemented
         if kind is Slot:
             layout = (DTYPE_CODES[value.dtype], value.shape, contiguous_strides(value.shape))
             return self._new_leaf((TENSOR, value.start, value.nbytes, *layout))
@@ -131,8 +123,10 @@ class _Packer(SharingPickler):
             return self._lift_tensor(value)
         if value is leaf:
             return NotImplemented
+        if not hasattr(self, "dispatch_table"):  # multiprocessing's reducers; most batches need no copy of them
+            self.dispatch_table = ForkingPickler(io.BytesIO()).dispatch_table
         if HAS_NUMPY and kind is np.ndarray and value.dtype.kind in "biufc":
-            if not (value.size and value.dtype.isnative and value.dtype.metadata is None):
+            if value.nbytes < _LIFT_ARRAYS_FROM or not value.dtype.isnative or value.dtype.metadata is not None:
                 return NotImplemented
             self._arrays.append((len(self.leaves), value))
             return self._new_leaf()
@@ -143,6 +137,8 @@ class _Packer(SharingPickler):
         if isinstance(value, Tensor):
             return self._reduce_unusual(value)
         self.plain = self.plain and _is_inert(value)
+        if not isinstance(value, _VARIED):
+            self._judged.add(kind)
         return NotImplemented
 
     def _new_leaf(self, entry: tuple[Any, ...] | None = None) -> tuple[Any, ...]:

@@ -9,10 +9,10 @@ import pickle
 import socket
 from collections.abc import Callable
 from multiprocessing.process import BaseProcess
+from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 from devloader.engine.batches.indices import COMPACT_FROM, Rows, as_rows
-from devloader.engine.batches.packing import SharingPickler
 from devloader.engine.memory.block import Block
 from devloader.engine.memory.system import Descriptor, closed_on_fork, explain_limit, memory_file
 from devloader.engine.transport import channel, protocol
@@ -121,5 +121,6 @@ def _pickle_message(item: Any, loan: bytes | None, forgotten: list[bytes]) -> by
     if type(index) is Rows:
         return pickle.dumps(((item[0], None), bytes(index), loan, forgotten))
     # A sampler may also give tensors, which must be shared, not pickled with their whole storage.
-    is_numbers = type(index) is list and index and type(index[0]) is int
-    return (pickle.dumps if is_numbers else SharingPickler.dumps)((item, None, loan, forgotten))
+    first = index[0] if type(index) is list and index else index
+    message = (item, None, loan, forgotten)
+    return pickle.dumps(message) if first is None or type(first) is int else bytes(ForkingPickler.dumps(message))

@@ -4,19 +4,19 @@ from __future__ import annotations
 
 import ctypes
 import operator
-from typing import IO, Any
+from multiprocessing.reduction import ForkingPickler
+from typing import Any
 
 import torch
 
-from devloader.engine.batches.packing import SharingPickler
 from devloader.engine.memory.system import Memory, fits_in_dev_shm
 
 
-class JobPickler(SharingPickler):
+class JobPickler(ForkingPickler):
     """torch shares a dataset's tensors through /dev/shm. Those that don't fit there are copied, as under fork."""
 
-    def __init__(self, file: IO[bytes]) -> None:
-        super().__init__(file)
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
         self._copies: dict[int, tuple[torch.UntypedStorage, _StorageCopy]] = {}
 
     def reducer_override(self, value: Any) -> Any:

@@ -8,6 +8,7 @@ import socket
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 import torch
@@ -18,7 +19,7 @@ from torch.utils.data.dataloader import _DatasetKind
 from devloader.engine.batches.collation import Collator
 from devloader.engine.batches.fetching import IDLE, WHOLE_BATCH, Fetcher
 from devloader.engine.batches.indices import Rows
-from devloader.engine.batches.packing import Packed, SharingPickler, pack
+from devloader.engine.batches.packing import Packed, pack
 from devloader.engine.memory.system import Descriptor, Mapping, closed_on_fork, explain_no_memory
 from devloader.engine.transport import channel, protocol
 from devloader.engine.worker.stacks import serve_stacks
@@ -45,9 +46,8 @@ class Port:
 
         def set_up(worker_id: int) -> None:
             serve_stacks(self._status_file.fd, self._status)
-            signal.signal(
-                signal.SIGTERM, signal.SIG_DFL
-            )  # torch's handler would report the main process's as a clean exit
+            # torch's handler would report the main process's SIGTERM as a clean exit.
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
             self._status[protocol.STAGE] = protocol.SETTING_UP
             if init_fn is not None:
                 init_fn(worker_id)
@@ -134,7 +134,7 @@ class Port:
             workspace.move_out()
         shared = None
         if by_torch := [(number, where) for number, where in enumerate(packed.storages) if type(where) is not tuple]:
-            shared = SharingPickler.dumps(by_torch)
+            shared = bytes(ForkingPickler.dumps(by_torch))
             for number, _ in by_torch:
                 packed.storages[number] = None
         block_id, files = workspace.finish()
