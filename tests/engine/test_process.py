@@ -152,3 +152,16 @@ def test_new_interpreter_without_numpy_or_memfd_create():
         print(torch.cuda.is_initialized())
     """
     assert output_of(code).split() == ["False", *["devloader"] * 4, "[]", "False"]
+
+
+def test_batches_of_very_many_python_values_are_not_each_measured():
+    opened = []
+
+    class Row(dict):
+        def values(self):
+            opened.append(self)
+            return super().values()
+
+    loader = DataLoader([[Row(a=np.zeros(1, np.uint8)) for _ in range(20_000)]] * 20, None, collate_fn=lambda x: x)
+    assert len(list(loader)) == 20
+    assert (len(opened) < 10 * 20_000, loader.stats().bytes) == (True, 20 * 20_000)

@@ -43,7 +43,12 @@ def is_array(value: Any) -> bool:
 
 
 def measure(batch: Any) -> int:
-    """The bytes in the tensors and arrays of `batch`. Quick, as it runs on every batch: it opens only containers."""
+    """The bytes in the tensors and arrays of `batch`."""
+    return survey(batch)[0]
+
+
+def survey(batch: Any) -> tuple[int, int]:
+    """Those bytes, and how many values it looked at. Quick, as it runs on every batch: it opens only containers."""
     total, pending, seen = 0, [batch], set()
     for value in pending:
         if isinstance(value, torch.Tensor):
@@ -59,7 +64,7 @@ def measure(batch: Any) -> int:
             seen.add(id(value))
         elif is_array(value):
             total += value.nbytes
-    return total
+    return total, len(pending)
 
 
 def largest_fields(batch: Any) -> list[Field]:

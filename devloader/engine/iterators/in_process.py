@@ -14,16 +14,22 @@ from devloader import monitor
 from devloader.engine.batches import blame
 from devloader.engine.batches.collation import Collator
 from devloader.engine.batches.fetching import IDLE, Fetcher
-from devloader.engine.batches.fields import measure
+from devloader.engine.batches.fields import survey
 from devloader.engine.delivery.base import Delivery
 from devloader.engine.iterators.base import Iterator, LoaderView
 from devloader.engine.plan import Plan
+
+# Measuring a batch of many Python values can take longer than loading it. Past the first few, each value puts off the
+# next measurement by about twenty times its cost, and batches until then count as the same size.
+_FREE_VALUES = 24
+_PAUSE_PER_VALUE = 4e-6
 
 
 class InProcessIterator(Iterator, _SingleProcessDataLoaderIter):
     def __init__(self, loader: Any, plan: Plan) -> None:
         self._prepare(loader, plan)
         self._pid = os.getpid()
+        self._nbytes, self._measure_at = 0, 0.0
         self._watch = monitor.watch(self._recorder, plan.stall_seconds)
         super().__init__(LoaderView(loader, plan.own_engine))
         self._start_epoch("devloader" if plan.own_engine else "torch")
@@ -50,7 +56,10 @@ class InProcessIterator(Iterator, _SingleProcessDataLoaderIter):
             raise
         finally:
             watch.since = None
-        nbytes = measure(batch)
+        if asked >= self._measure_at or not self._stays_on_host:
+            self._nbytes, values = survey(batch)
+            self._measure_at = asked + (values - _FREE_VALUES) * _PAUSE_PER_VALUE
+        nbytes = self._nbytes
         fetch, collate = fetcher.seconds if self._plan.own_engine else (perf_counter() - asked, 0.0)
         deliver = 0.0
         if not self._stays_on_host:
