@@ -133,6 +133,24 @@ def test_lists_as_indices_of_a_subset():
     assert_same(subset, batch_sampler=[[[0, 1], [2, 1]]], raises=True)  # only torch 2.0 takes them
 
 
+@pytest.mark.parametrize(
+    "chosen",
+    [torch.tensor([5, 3, -1, 0]), torch.tensor([1, 0, 1, 1], dtype=torch.uint8), torch.tensor([[5, 3], [1, 0]] * 2)],
+    ids=["numbers", "bytes", "pairs"],
+)
+@pytest.mark.parametrize("kind", [torch.clone, torch.Tensor.numpy])
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_array_as_the_indices_of_a_subset(chosen, kind):
+    subset = Subset(TensorDataset(ramp(12).view(6, 2)), kind(chosen))
+    assert_same(subset, batch_sampler=[[0, 1], [-1, 2], [True, False], [4]], raises=True)
+
+
+def test_subset_by_an_array_is_gathered(mocker):
+    asked = mocker.spy(TensorDataset, "__getitem__")
+    subset = Subset(Subset(TensorDataset(ramp(6)), np.array([5, 3, 1])), torch.tensor([2, 0]))
+    assert (next(iter(DataLoader(subset, 2)))[0].tolist(), asked.call_count) == ([1, 5], 0)
+
+
 def test_row_out_of_range_is_an_error_though_rows_are_empty():
     assert_same(TensorDataset(torch.empty(3, 0)), batch_sampler=[[0, 2], [3]], raises=True)
 

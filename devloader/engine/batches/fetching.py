@@ -8,11 +8,13 @@ from contextlib import suppress
 from time import perf_counter
 from typing import Any
 
+import torch
 from torch.utils.data import Subset, default_collate
 from torch.utils.data._utils.fetch import _MapDatasetFetcher
 
 from devloader.engine.batches import blame
 from devloader.engine.batches.collation import Collator
+from devloader.engine.batches.fields import is_array
 from devloader.engine.batches.indices import Rows, as_given, as_rows
 
 # A fetcher's `progress[0]` is the position in the batch of the sample being loaded, or one of these.
@@ -33,6 +35,10 @@ def describe_progress(progress: int, index: Any, batched: bool, map_style: bool)
     else:
         what = blame.name_indices(index)
     return f"{what} (in collate_fn)" if progress == COLLATING else what
+
+
+def _is_index_array(rows: Any) -> bool:
+    return rows.dtype is torch.int64 if type(rows) is torch.Tensor else is_array(rows) and rows.dtype.kind == "i"
 
 
 def _unchanged(samples: Any) -> Any:
@@ -109,14 +115,18 @@ class Fetcher:
         return samples
 
     def _rows(self, index: Any) -> Rows | None:
-        if type(index) is Rows:
-            return as_rows(self._translate(index.tolist())) if self._subsets else index
-        return as_rows(self._translate(index)) if type(index) is list else None
+        if type(index) is Rows and not self._subsets:
+            return index
+        index = as_given(index)
+        return as_rows(self._translate(index, for_gather=True)) if type(index) is list else None
 
-    def _translate(self, indices: Any) -> Any:
+    def _translate(self, indices: Any, for_gather: bool = False) -> Any:
+        """`for_gather` turns the items of an array into Python's numbers, which a TensorDataset treats alike."""
         for subset in self._subsets:
             rows = subset.indices
-            if hasattr(subset, "__getitems__"):
+            if for_gather and _is_index_array(rows) and as_rows(indices):
+                indices = rows[indices].tolist()
+            elif hasattr(subset, "__getitems__"):
                 indices = list(map(rows.__getitem__, indices))
             else:  # torch 2.0 goes by __getitem__, which also takes a list
                 indices = [[rows[i] for i in index] if isinstance(index, list) else rows[index] for index in indices]
