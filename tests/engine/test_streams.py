@@ -210,6 +210,19 @@ def test_every_call_to_the_card_is_made_with_it_current(device, options):
 
 
 @one_card
+def test_events_are_asked_after_with_their_card_current(device, monkeypatch):
+    runtime, cards = runtime_of(device), set()
+
+    def noting(method):
+        return lambda event: cards.add(runtime.current_device()) or method(event)
+
+    for name in ("query", "synchronize"):
+        monkeypatch.setattr(runtime.Event, name, noting(getattr(runtime.Event, name)))
+    list(DataLoader(numbered(4), num_workers=1, device=second_card(device)))
+    assert cards == {1}
+
+
+@one_card
 @pinned_and_moved
 def test_next_batch_is_begun_without_advancing_the_sampler(device, options):
     dataset, drawn, begun = Paced(numbered()), [], []

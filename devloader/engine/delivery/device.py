@@ -67,16 +67,18 @@ class DeviceDelivery(BlockingDeviceDelivery):
 
     def begin_reply(self, reply: Reply) -> Finish:
         """Straight from the block, where the driver can register it. Else by way of pinned memory."""
-        while self._copying and (len(self._copying) >= _MOST_COPYING or self._copying[0][0].query()):
-            self._release_oldest()
-        block = reply.block
-        if block is None or not (reply.packed.plain and self._registers):
-            return super().begin_reply(reply)
-        self._registers = block.register(self._card)
-        if not self._registers:
-            return super().begin_reply(reply)
-        unpacker = _DeviceUnpacker(block.mapping, self._card.device)
-        with self._card.current(), self._runtime.stream(self._side):
+        with self._card.current():  # also to ask after events, so that the driver has no cause to start another card
+            while self._copying and (len(self._copying) >= _MOST_COPYING or self._copying[0][0].query()):
+                self._release_oldest()
+            if reply.block is not None and reply.packed.plain and self._registers:
+                self._registers = reply.block.register(self._card)
+                if self._registers:
+                    return self._copy_from_block(reply, reply.block.mapping)
+        return super().begin_reply(reply)
+
+    def _copy_from_block(self, reply: Reply, mapping: Mapping) -> Finish:
+        unpacker = _DeviceUnpacker(mapping, self._card.device)
+        with self._runtime.stream(self._side):
             event = self._runtime.Event()
             try:
                 batch = unpacker.unpack(reply.packed)
@@ -120,9 +122,10 @@ class DeviceDelivery(BlockingDeviceDelivery):
 
     def close(self) -> None:
         self._copier.close()
-        with suppress(RuntimeError):  # the driver has failed, which the user's own calls report
-            while self._copying:
-                self._release_oldest()
+        if self._copying:
+            with suppress(RuntimeError), self._card.current():  # the user's own calls report a driver that has failed
+                while self._copying:
+                    self._release_oldest()
         self._copying.clear()
 
     def _hand_over(self, event: Any, tensors: list[Tensor]) -> None:

@@ -52,8 +52,10 @@ class Iterator(_BaseDataLoaderIter):
     def _end_epoch(self) -> None:
         if self._in_epoch:
             self._in_epoch = False
-            self._recorder.epoch_ended()
-            self._delivery.close()
+            try:
+                self._recorder.epoch_ended()
+            finally:
+                self._delivery.close()
 
     def __next__(self) -> Any:
         # torch's own opens a profiler range, at 10 microseconds a batch even when nothing is listening.
