@@ -30,10 +30,11 @@ def test_a_forward_that_is_one_percent_off(one_iter):
     assert not any(text.startswith(("output", "loss")) for text in others)  # it does not spread
 
 
-def test_one_percent_shows_in_bfloat16_too(one_iter):
+@pytest.mark.parametrize("layer", ["2", "4"])  # the last has only 32 outputs
+def test_one_percent_shows_in_bfloat16_too(one_iter, layer):
     ending = "with torch.autocast(device.type, torch.bfloat16):\n    train(model)"
-    first = differences(one_iter(planted(ONE_PERCENT, ending)))[0]
-    assert first.startswith("output of Sequential.2 (Linear): it is off by +")
+    first = differences(one_iter(planted(ONE_PERCENT.replace("2", layer), ending)))[0]
+    assert first.startswith(f"output of Sequential.{layer} (Linear): it is off by +")
 
 
 def test_tolerances_can_be_widened_and_narrowed(one_iter):
@@ -155,3 +156,29 @@ def test_parameters_that_are_not_on_the_device(one_iter):
 def test_the_card_that_was_named_is_current(one_iter):
     assert one_iter("train(mlp())", card=1).verdict is Verdict.AGREE
     assert "on npu:0, not on npu:1" in error(one_iter("device = torch.device(device.type, 0)\ntrain(mlp())", card=1))
+
+
+@pytest.mark.parametrize("factor", [0, 1.01])
+def test_a_wrong_gradient_behind_a_layer_scale(one_iter, factor):
+    result = one_iter(f"""
+        class Block(nn.Sequential):
+            def forward(self, x):
+                return x + 1e-6 * super().forward(x)  # as in ConvNeXt
+
+        model = mlp(Block(nn.Linear(16, 32), nn.GELU(), nn.Linear(32, 16)))
+        model[2][2].weight.register_hook(lambda grad: grad * ({factor} if ON_DEVICE else 1))
+        train(model)
+    """)
+    (only,) = differences(result)
+    assert only.startswith("gradient of Sequential.2.2.weight: largest error ")
+
+
+def test_a_wrong_update_of_weights_that_were_set_after_a_first_run(one_iter):
+    result = one_iter("""
+        model = mlp()
+        model(torch.zeros(1, 8))
+        for weight in model.parameters():
+            nn.init.normal_(weight, std=0.1)
+        train(model, optimizer=lambda weights, lr: torch.optim.SGD(weights, lr * (1 + 0.2 * ON_DEVICE)))
+    """)
+    assert differences(result)[0].startswith("updated weight of Sequential.0.weight: ")

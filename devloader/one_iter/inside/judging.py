@@ -36,6 +36,7 @@ PRECISIONS = {
 # cancels, and a layer that is off in one direction shows.
 _DRIFT = 0.006
 _GRADIENT_DRIFT = 0.2  # of its rtol
+_FEW = 8
 
 
 def coarsest(*dtypes: str) -> str:
@@ -53,6 +54,7 @@ class Yardstick(NamedTuple):
 class Judgement(NamedTuple):
     difference: str | None
     closest: float = 0.0  # the largest error, as a share of its tolerance
+    error: float = 0.0  # the largest
 
 
 def judge(
@@ -60,7 +62,9 @@ def judge(
 ) -> Judgement:
     """Compare the tensor with its record, and give it the recorded values."""
     if list(tensor.shape) != record.shape:
-        return Judgement(f"its shape is {record.shape} in the baseline and {list(tensor.shape)} on the device")
+        return Judgement(
+            f"its shape is {record.shape} in the baseline and {list(tensor.shape)} on the device", error=math.inf
+        )
     errors = None
     for start, piece, expected in reader.beside(record, tensor):
         actual = on_host(piece)
@@ -94,8 +98,8 @@ class _Errors:
         self._drift = _GRADIENT_DRIFT * default if record.kind == GRADIENT else _DRIFT
         is_half = precision.rtol > _DRIFT and record.kind in (OUTPUT, GRADIENT)
         self._checks_drift = is_half and tolerance == Tolerance() and record.scale > 16 * noise
-        self._moments = [0.0, 0.0, 0.0]  # sums of error * expected, expected ** 2 and expected ** 4
-        self._closest = 0.0
+        self._moments = [0.0] * 4  # sums of error * expected, error ** 2, expected ** 2 and expected ** 4
+        self._closest = self._largest = 0.0
         self._count = 0
         self._worst = ((False, -1.0), "")
 
@@ -115,6 +119,7 @@ class _Errors:
             allowed = own.clamp_(min=self._scale).mul_(self._rtol).add_(self._atol)
             wrong = error > allowed
         self._closest = max(self._closest, float((error / allowed).nan_to_num_(nan=0).max()))
+        self._largest = max(self._largest, float(error.max()))
         self._count += int(wrong.sum())
         at = int(error.masked_fill(~wrong, -1).argmax() if wrong.any() else error.argmax())
         rank = (bool(wrong[at]), float(error[at]))
@@ -122,21 +127,28 @@ class _Errors:
             self._worst = (rank, self._describe(start + at, expected[at].item(), actual[at].item(), float(allowed[at])))
         if self._checks_drift and not (exact or deviation.is_complex()):
             unit = (expected / self._scale).masked_fill_(~(expected.abs() <= self._scale), 0)
-            terms = (deviation / self._scale * unit, unit**2, unit**4)
+            deviation /= self._scale
+            terms = (deviation * unit, deviation**2, unit**2, unit**4)
             self._moments = [total + float(term.sum()) for total, term in zip(self._moments, terms)]
 
     def judgement(self) -> Judgement:
+        difference = None
         if self._count:
-            return Judgement(f"{self._worst[1]}; {self._count} of {math.prod(self._record.shape)} elements differ")
-        product, squares, fourths = self._moments
-        # squares ** 2 / fourths is how many elements carry the sum. Too few, and their rounding does not cancel.
-        if fourths and squares**2 / fourths > (self._rtol / (2 * self._drift)) ** 2:
-            drift = product / squares
-            if abs(drift) > self._drift:
-                return Judgement(
-                    f"it is off by {drift:+.1%} as a whole, which rounding cannot explain; {self._worst[1]}"
-                )
-        return Judgement(None, self._closest)
+            difference = f"{self._worst[1]}; {self._count} of {math.prod(self._record.shape)} elements differ"
+        elif abs(drift := self._measured_drift()) > self._drift:
+            difference = f"it is off by {drift:+.1%} as a whole, which rounding cannot explain; {self._worst[1]}"
+        return Judgement(difference, self._closest, self._largest)
+
+    def _measured_drift(self) -> float:
+        """By what share the whole tensor is too large, or 0 where rounding could have done that."""
+        product, errors, squares, fourths = self._moments
+        if not fourths:
+            return 0.0
+        carriers = squares**2 / fourths  # how many elements carry the sum
+        cancels = carriers > (self._rtol / (2 * self._drift)) ** 2
+        # Fewer will do if one factor explains nine tenths of their errors.
+        in_step = carriers > _FEW and product**2 > 0.9 * errors * squares
+        return product / squares if cancels or in_step else 0.0
 
     def _describe(self, position: int, expected: complex, actual: complex, allowed: float) -> str:
         index: list[int] = []

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import threading
 from abc import ABC, abstractmethod
 from collections import Counter, defaultdict
@@ -29,8 +30,11 @@ T = TypeVar("T")
 
 # These kinds are handed to the device pass, not compared. Only the weights have to be there in both.
 INITIAL, BATCH, RANDOM_STATE = "initial weight", "batch", "random state"
+# This one is only recorded, to measure the update by. A script may set its weights anew after its model's first run.
+PRIOR = "weight before the step"
 # A bias before a normalisation has no gradient but noise, whose size follows its layer's other gradients.
 _SHARE_OF_SIBLINGS = 0.02
+_BEYOND_CHANCE = 8  # elements; two lots of noise this large do not agree
 
 
 class Name(NamedTuple):
@@ -108,6 +112,10 @@ class DeviceLedger(Ledger):
         self._unmet = set(self._positions.values())
         self._position = -1  # of the last record that was met
         self._differences: list[tuple[float, str]] = []
+        # A layer's gradients may be as faint as the rounding errors of the largest. They are noise if they are zero in
+        # theory, and real behind a layer scale of 1e-6. Noise never agrees, so if some do, the others must too.
+        self._faint_differences: list[tuple[float, str]] = []
+        self._faint_gradients_are_real = False
         self._largest: defaultdict[str, float] = defaultdict(float)  # the scale of each group
         for record in self._reader.records:
             for group in _groups(record):
@@ -118,11 +126,15 @@ class DeviceLedger(Ledger):
         if self.outcome.stepped:
             for position in self._unmet:
                 record = self._reader.records[position]
-                if record.kind not in (BATCH, RANDOM_STATE):
+                if record.kind not in (BATCH, RANDOM_STATE, PRIOR):
                     self._differences.append((position, f"{record.label}: it is missing on the device"))
+        if self._faint_gradients_are_real:
+            self._differences += self._faint_differences
         self.outcome.differences = [text for _, text in sorted(self._differences, key=lambda item: item[0])]
 
     def _enter(self, key: str, kind: str, label: str, tensor: torch.Tensor) -> None:
+        if kind == PRIOR:
+            return
         if key not in self._positions:
             if kind not in (BATCH, RANDOM_STATE):
                 self._differences.append((self._position + 0.5, f"{label}: it is missing in the baseline"))
@@ -136,9 +148,14 @@ class DeviceLedger(Ledger):
         values = dense(tensor)
         verdict = judge(values, record, self._reader, lambda: self._yardstick(position, values.dtype), self._tolerance)
         self.outcome.compared[kind] = self.outcome.compared.get(kind, 0) + 1
-        self.outcome.closest = max(self.outcome.closest, verdict.closest)
+        noise = self._noise_if_faint(record)
         if verdict.difference:
-            self._differences.append((position, f"{label}: {verdict.difference}"))
+            found = self._faint_differences if verdict.error < noise else self._differences
+            found.append((position, f"{label}: {verdict.difference}"))
+            return
+        self.outcome.closest = max(self.outcome.closest, verdict.closest)
+        if noise and math.prod(record.shape) >= _BEYOND_CHANCE and verdict.error < 0.01 * record.scale:
+            self._faint_gradients_are_real = True
 
     def _agree(self, key: str, value: T) -> T:
         agreed: T = self._reader.values.get(key, value)
@@ -156,6 +173,15 @@ class DeviceLedger(Ledger):
         if changed and record.kind == BATCH:
             self.note("the loaders' batches were not the same in the two passes, so the baseline's were used in both")
 
+    def _noise_if_faint(self, record: Record) -> float:
+        """The rounding error of the largest gradient, if that would hide a fault in this gradient's layer; else 0."""
+        precision = coarsest(record.dtype, record.precision, self._precision)
+        if record.kind != GRADIENT or precision not in ("float32", "float64"):  # in halves, noise is not faint
+            return 0.0
+        layer, everything = (self._largest[group] for group in _groups(record))
+        noise = PRECISIONS[precision].eps * everything
+        return noise if layer * PRECISIONS[precision].gradient_rtol < noise else 0.0
+
     def _yardstick(self, position: int, dtype: torch.dtype) -> Yardstick:
         records = self._reader.records
         record = records[position]
@@ -163,11 +189,12 @@ class DeviceLedger(Ledger):
         precision = PRECISIONS[coarsest(*own, record.precision, self._precision)]
         layer, everything = (self._largest[group] for group in _groups(record))
         if record.kind == GRADIENT:
-            return Yardstick(max(record.scale, _SHARE_OF_SIBLINGS * layer), everything, precision)
+            source = layer if self._noise_if_faint(record) else everything
+            return Yardstick(max(record.scale, _SHARE_OF_SIBLINGS * layer), source, precision)
         if record.kind == WEIGHT:
             # Against the update, which is far smaller than the weights. Autocast has no part in it.
-            initial = records[self._positions[INITIAL + record.key.removeprefix(WEIGHT)]]
-            update = self._reader.distance(initial, record) if initial.shape == record.shape else record.scale
+            prior = records[self._positions.get(PRIOR + record.key.removeprefix(WEIGHT), position)]
+            update = self._reader.distance(prior, record) if prior.shape == record.shape else record.scale
             return Yardstick(update, 4 * record.scale, PRECISIONS[coarsest(*own)])
         if record.kind in (INPUT, OUTPUT, LOSS):
             earlier = (records[index] for index in range(position - 1, -1, -1))

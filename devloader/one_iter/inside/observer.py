@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 from torch.utils._pytree import tree_map
 
 from devloader.one_iter.inside.judging import BUFFER, GRADIENT, INPUT, LOSS, OUTPUT, WEIGHT
-from devloader.one_iter.inside.ledger import BATCH, INITIAL, RANDOM_STATE, Ledger, Name
+from devloader.one_iter.inside.ledger import BATCH, INITIAL, PRIOR, RANDOM_STATE, Ledger, Name
 from devloader.one_iter.inside.naming import WRAPPERS, Names
 from devloader.one_iter.inside.precision import parameters_of, use_full_float32
 from devloader.one_iter.inside.tensors import tensors_in
@@ -221,10 +221,13 @@ class Observer:
 
     def _ready_to_update(self, optimizer: Optimizer) -> None:
         if _has_gradients(optimizer):
-            self._had_gradients = True
             self._check_placement(optimizer)
             self._share_weights(optimizer)
             self._enter_gradients(optimizer)
+            if not self._had_gradients:  # a closure may run several times
+                self._had_gradients = True
+                for name, parameter in self._stepped(optimizer):
+                    self._enter(PRIOR, name, parameter)
         self._move_to("the optimizer's step")
 
     def _check_placement(self, optimizer: Optimizer) -> None:
