@@ -18,6 +18,8 @@ def wrap(owner: object, name: str, wrapper: Callable[..., Any]) -> None:
     def replacement(*args: Any, **kwargs: Any) -> Any:
         return wrapper(original, *args, **kwargs)
 
+    if isinstance(owner, ModuleType):  # pickle looks a function up by these
+        replacement.__module__, replacement.__qualname__ = owner.__name__, name
     setattr(owner, name, replacement)
 
 

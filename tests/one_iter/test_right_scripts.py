@@ -231,6 +231,7 @@ def test_a_hard_coded_accelerator_gets_a_cpu_baseline(one_iter, vendor):
         assert torch.VENDOR.is_available() == ON_DEVICE and (ON_DEVICE or not devloader.settings.mock_cuda())
         torch.VENDOR.set_device(0)
         torch.VENDOR.manual_seed_all(7)
+        print(torch.VENDOR.mem_get_info()[0] / torch.VENDOR.get_device_properties(0).total_memory)
         model = mlp().VENDOR().to("VENDOR:0").to(torch.device("VENDOR", 0))
         x = torch.randn(8, 8).pin_memory().VENDOR(non_blocking=True) + torch.ones(8, device="VENDOR")
         stream, moved = torch.VENDOR.Stream(), []
@@ -296,3 +297,32 @@ def test_rounding_noise_passes_where_adam_and_zero_gradients_would_blow_it_up(on
         """)
     )
     assert 0 < outcome.closest < 0.5
+
+
+def test_a_layer_whose_gradients_are_all_noise(one_iter):
+    outcome = assert_agrees(
+        one_iter("""
+        class Shifted(nn.Linear):
+            def forward(self, x):
+                return F.batch_norm(x + super().forward(torch.ones_like(x[0])), None, None, training=True)
+
+        model = mlp(Shifted(16, 16))
+        if ON_DEVICE:
+            model[3].register_forward_hook(lambda _, __, out: out.register_hook(lambda g: g * (1 + 3e-7)) and None)
+        train(model)
+        """)
+    )
+    assert outcome.closest > 0
+
+
+def test_generators_that_are_seeded_from_the_clock(one_iter):
+    assert_agrees(
+        one_iter("""
+        import pickle, time
+        seeded, unseeded = torch.Generator().manual_seed(time.time_ns()), torch.Generator()
+        unseeded.seed()
+        randn = pickle.loads(pickle.dumps(torch.randn))
+        shift = np.random.default_rng(time.time_ns()).random() + random.Random(time.time()).random()
+        train(mlp(), randn(8, 8, generator=seeded) + randn(8, generator=unseeded) + shift)
+        """)
+    )

@@ -8,7 +8,7 @@ import sys
 import threading
 from collections.abc import Callable
 from importlib.machinery import ModuleSpec
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import torch
@@ -21,13 +21,18 @@ from devloader.simulator.plugins import ALIASING_MODULES
 # These vendors' plugins add `torch.<vendor>` and `Tensor.<vendor>()`. The baseline gets an idle one instead.
 _PLUGINS = ("npu", "mlu", "musa")
 _ABSENT = {"is_available": False, "device_count": 0}
+_MEMORY = 16 << 30  # scripts print it, and divide by it
 _ANSWERS = {
     **_ABSENT,
     **dict.fromkeys(("memory_allocated", "max_memory_allocated", "memory_reserved", "max_memory_reserved"), 0),
     "current_device": 0,
+    "get_device_capability": (8, 0),
     "get_device_name": "cpu",
+    "get_device_properties": SimpleNamespace(name="cpu", major=8, minor=0, total_memory=_MEMORY),
     "is_bf16_supported": True,  # so that the script picks the dtype that it picks on the device
     "is_initialized": False,
+    "mem_get_info": (_MEMORY, _MEMORY),
+    "memory_summary": "",
 }
 _IDLE = (
     "Event", "Stream", "current_stream", "default_stream", "device", "empty_cache", "init", "reset_peak_memory_stats",

@@ -34,16 +34,26 @@ def seed_everything(agree: Callable[[str, Any], Any]) -> None:
     """`agree` gives the baseline's value, since a script may take its seed from the clock."""
     entropy = _Entropy()
 
+    def agreed(name: str, seed: Any) -> Any:
+        return agree(f"{name} {_caller()}", seed) if type(seed) in (int, float) else seed
+
     def seeded(name: str, seed: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         value = args[0] if args else next(iter(kwargs.values()), None)
         if value is None:
             return seed(entropy.bits(32))
-        return seed(agree(f"{name} {_caller()}", value)) if type(value) in (int, float) else seed(*args, **kwargs)
+        return seed(agreed(name, value)) if len(args) + len(kwargs) == 1 else seed(*args, **kwargs)
 
     def seed_instance(seed: Callable[..., None], generator: random.Random, /, a: Any = None, version: int = 2) -> None:
         # tempfile's names must stay unique.
         unseeded = a is None and not _caller().startswith("tempfile:")
-        seed(generator, entropy.bits(32) if unseeded else a, version)
+        seed(generator, entropy.bits(32) if unseeded else agreed("Random", a), version)
+
+    class Generator(torch._C.Generator):
+        def manual_seed(self, seed: int) -> torch.Generator:
+            return super().manual_seed(agreed("Generator", seed))
+
+        def seed(self) -> int:
+            return self.manual_seed(entropy.bits(32)).initial_seed()
 
     random.seed(0)
     torch.manual_seed(0)
@@ -52,9 +62,11 @@ def seed_everything(agree: Callable[[str, Any], Any]) -> None:
     for home in (torch, torch.random):
         wrap(home, "manual_seed", functools.partial(seeded, "torch"))
         wrap(home, "seed", lambda _: torch.manual_seed(entropy.bits(32)).initial_seed())
+    vars(torch)["Generator"] = impostor(torch._C.Generator, lambda device=None: Generator())  # always the CPU's
     if numpy := sys.modules.get("numpy"):  # torch has imported it, if it is there
         numpy.random.seed(0)
-        wrap(numpy.random, "seed", functools.partial(seeded, "numpy"))
+        for name in ("seed", "default_rng"):
+            wrap(numpy.random, name, functools.partial(seeded, "numpy"))
         wrap(numpy.random.bit_generator, "randbits", lambda _, count: entropy.bits(count))
 
 
@@ -68,7 +80,6 @@ def draw_on_the_cpu(runtimes: list[Any], note: Callable[[str], None]) -> None:
         for name in _DROPOUTS:
             wrap(home, name, functools.partial(_dropout, _drawn))
             wrap(home, f"{name}_", functools.partial(_dropout, _drawn_in_place))
-    vars(torch)["Generator"] = impostor(torch._C.Generator, lambda device=None: torch._C.Generator())
     for runtime in runtimes:
         for name in ("manual_seed", "manual_seed_all", "seed", "seed_all"):
             if hasattr(runtime, name):
