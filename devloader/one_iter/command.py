@@ -50,7 +50,7 @@ def main(args: argparse.Namespace) -> int:
             signal.signal(ending, lambda number, _: sys.exit(128 + number))
     results: list[Result] = []
     try:
-        entries = _entries(args)
+        entries = _entries(args, devices)
         _write_junit(args.junit, results, entries, devices)
         for number, entry in enumerate(entries, 1):
             _show(f"[{number}/{len(entries)}] {entry.name}")
@@ -77,14 +77,18 @@ def _devices(args: argparse.Namespace) -> tuple[Device, Device]:
     return baseline._replace(simulated=baseline.vendor in settings.SIMULATED_VENDORS), device._replace(simulated=True)
 
 
-def _entries(args: argparse.Namespace) -> list[Entry]:
+def _entries(args: argparse.Namespace, devices: str) -> list[Entry]:
     script = Script.from_arguments(args)
     if (script is None) == (args.suite is None):
         args.error("name either a script or a --suite, with the options before the script")
     tolerance = Tolerance(args.atol, args.rtol)
-    if script is None:
+    if script is not None:
+        return [Entry(script.target, script, {}, tolerance, args.timeout, Path.cwd())]
+    try:
         return read_suite(args.suite, tolerance, args.timeout)
-    return [Entry(script.target, script, {}, tolerance, args.timeout, Path.cwd())]
+    except SuiteError as error:
+        _write_junit(args.junit, [Result(str(args.suite), Outcome(error=str(error)), "", 0)], [], devices)
+        raise
 
 
 def _write_junit(path: Path | None, results: list[Result], entries: list[Entry], devices: str) -> None:

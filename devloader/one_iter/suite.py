@@ -108,8 +108,11 @@ def _script(command: Any) -> Script:
     except ValueError as error:
         raise SuiteError(f"command = {command!r} cannot be split into words: {error}.") from None
     if isinstance(words, list) and all(isinstance(word, str) and "\0" not in word for word in words):
-        if words and re.fullmatch(r"python[0-9.]*", words[0]):
+        if words and re.fullmatch(r"python[0-9.]*", Path(words[0]).name):
+            if Path(words[0]).parent not in (Path(), Path(sys.executable).parent):
+                raise SuiteError(f"a script runs on devloader's own Python, not on {words[0]}. Leave that out.")
             words = words[1:]
+        words = words[words[:1] == ["-u"] :]  # every pass is unbuffered
         is_module = words[:1] == ["-m"]
         words = words[is_module:]
         if words and not re.match(r"-|\w+=|$", words[0]):

@@ -104,6 +104,13 @@ def test_bad_usage(command, words, message):
     assert "Traceback" not in result.stderr
 
 
+def test_a_broken_suite_leaves_no_earlier_results_standing(command, tmp_path):
+    (tmp_path / "r.xml").write_text("<testsuites/>")
+    (tmp_path / "suite.toml").write_text("entries = []")
+    assert command("--device", "npu", "--suite", "suite.toml", "--junit", "r.xml").returncode == 2
+    assert "unknown key" in ElementTree.parse(tmp_path / "r.xml").find("testsuite/testcase/error").get("message")
+
+
 def test_junit_is_xml_whatever_was_printed(tmp_path):
     text = "<a> & ]]> \x00\x1b[0m \udc80\uffff é"
     results = [

@@ -1,3 +1,5 @@
+import sys
+
 import pytest
 
 from devloader.one_iter.job import Tolerance
@@ -48,6 +50,7 @@ def test_format_1(tmp_path, text):
         ('name = "module"', "", "entry 2: it needs a name"),
         ('command = ["-m", "tools.train", "a b"]', "", "it has no command"),
         ("python3 train.py", "A=1 train.py", "Variables go in env"),
+        ("python3", "/opt/other/bin/python3", "devloader's own Python, not on /opt/other"),
         ("words'", "words", "cannot be split into words"),
         ("1e-2", '"1e-2"', "rtol = '1e-2' is not valid"),
         ("1e-2", "nan", "rtol = nan is not valid"),
@@ -62,6 +65,11 @@ def test_format_1(tmp_path, text):
 def test_mistakes_are_named(tmp_path, old, new, message):
     with pytest.raises(SuiteError, match=message):
         read(tmp_path, FORMAT_1.replace(old, new))
+
+
+@pytest.mark.parametrize("start", ["python -u", f"'{sys.executable}'", ""])
+def test_ways_to_begin_a_command(tmp_path, start):
+    assert read(tmp_path, FORMAT_1.replace("python3", start)) == read(tmp_path, FORMAT_1)
 
 
 def test_another_encoding(tmp_path):
