@@ -11,6 +11,8 @@ import inspect
 import multiprocessing.process
 import os
 import sys
+import threading
+import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -19,10 +21,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 from devloader import settings
 from devloader.reports import observe_run
 from devloader.run.hooks import after_importing_torch, wrap
+from devloader.run.script import watch_own_script
 from devloader.run.steps import exit_now, watch_steps
 
 if TYPE_CHECKING:
     from devloader.reports import Run
+
+_THREADS_GRACE_SECONDS = 30.0
 
 
 class Plan(NamedTuple):
@@ -44,7 +49,7 @@ class Process:
         self._run: Run | None = None
         self._observing = ExitStack()
         self._inherited: list[ExitStack] = []
-        self._exit: SystemExit | None = None
+        self._ending: BaseException | None = None
         self._installed = False
 
     def start(self, plan: Plan) -> None:
@@ -64,6 +69,10 @@ class Process:
     def observe(self, rank: int | None = None) -> None:
         report = None if self.plan.report is None else Path(self.plan.report)
         self._run = self._observing.enter_context(observe_run(report, rank=rank))
+
+    def ends_with(self, error: BaseException) -> None:
+        """Keep it for the exit handler, which the interpreter tells nothing of a SystemExit."""
+        self._ending = error
 
     def finish(self, error: BaseException | None) -> None:
         """End the observation, which writes the report. Later calls do nothing."""
@@ -105,11 +114,11 @@ class Process:
             return
         self.observe(rank if rank >= 0 else _rank_of_this_process())
         wrap(sys, "exit", self._exiting)
-        atexit.register(lambda: self.finish(getattr(sys, "last_value", self._exit)))
+        atexit.register(lambda: self.finish(getattr(sys, "last_value", self._ending)))
 
     def _exiting(self, _: object, status: Any = None, /) -> NoReturn:
-        self._exit = SystemExit(status)  # an exit handler is not told the status
-        raise self._exit
+        self._ending = SystemExit(status)  # for `python -c`, which `watch_own_script` cannot see
+        raise self._ending
 
     def _running_child(self, bootstrap: Callable[..., int], /, *args: Any, **kwargs: Any) -> int:
         # A child of multiprocessing may end without running exit handlers.
@@ -149,6 +158,7 @@ class Process:
     def _stop(self) -> NoReturn:
         with suppress(FileNotFoundError):  # the command's own process has ended, and nobody is left to ask
             Path(self.plan.stops, str(os.getpid())).touch()
+        threading.Thread(target=_outwait_threads, name="devloader-stop", daemon=True).start()
         raise Stop(0)
 
 
@@ -156,11 +166,24 @@ PROCESS = Process()
 
 
 def start_in_child(steps: int | None, report: str | None, stops: str) -> None:
+    if report is not None:
+        watch_own_script(PROCESS.ends_with)
     PROCESS.start(Plan(steps, report, stops))
 
 
 def say(message: str) -> None:
     print(f"devloader: {message}", file=sys.stderr, flush=True)
+
+
+def _outwait_threads() -> None:
+    # The interpreter waits for every thread, and the code that would have told one to end may never run now.
+    main = threading.main_thread()
+    main.join()
+    time.sleep(_THREADS_GRACE_SECONDS)
+    if names := [thread.name for thread in threading.enumerate() if not thread.daemon and thread is not main]:
+        say(f"no longer waiting for the script's threads: {', '.join(names)}")
+        atexit._run_exitfuncs()
+        exit_now(1 if hasattr(sys, "last_value") else 0)
 
 
 def _rank_of_this_process() -> int:

@@ -9,7 +9,8 @@ import os
 import pkgutil
 import runpy
 import sys
-from importlib.machinery import SourceFileLoader
+from collections.abc import Callable
+from importlib.machinery import FileFinder, SourceFileLoader
 from types import ModuleType, TracebackType
 from typing import NamedTuple
 
@@ -52,6 +53,27 @@ class Script(NamedTuple):
         except BaseException as error:
             _report_only(error, error.__traceback__ and error.__traceback__.tb_next)
             raise
+
+
+def watch_own_script(ended: Callable[[BaseException], None]) -> None:
+    """In an interpreter that is still starting: call back with whatever its script or module raises."""
+    original = vars(runpy)["_run_module_as_main"]
+    target = sys.argv[0]
+    # The interpreter leaves modules to runpy, and also any path for which it knows an importer.
+    path = os.path.join(os.getcwd(), target)
+    if target not in ("-c", "-m") and not target.endswith(".pyc") and os.path.isfile(path):
+        sys.path_importer_cache[path] = FileFinder(path)
+
+    def run(module: str, alter_argv: bool = True) -> None:
+        vars(runpy)["_run_module_as_main"] = original
+        sys.path_importer_cache.pop(path, None)
+        try:
+            Script(module if alter_argv else target, tuple(sys.argv[1:]), alter_argv).run()
+        except BaseException as error:
+            ended(error)
+            raise
+
+    vars(runpy)["_run_module_as_main"] = run
 
 
 def add_script_arguments(parser: argparse.ArgumentParser) -> None:

@@ -107,3 +107,14 @@ def test_a_script_that_ends_before_its_steps_is_said_to(tmp_path):
         0,
         "devloader: the script ended by itself, after 0 of 2 optimizer steps\n",
     )
+
+
+@pytest.mark.parametrize("target", ["train.py", "./train.py", "-m train"])
+def test_a_child_that_is_watched_for_its_report_cannot_tell(tmp_path, target):
+    (tmp_path / "train.py").write_text(SELF_PORTRAIT.replace("__file__", "__file__.replace('/./', '/')") + "1 / 0")
+    (tmp_path / "parent.py").write_text(
+        "import subprocess, sys\nprint(subprocess.run([sys.executable, *sys.argv[1:]], stderr=1).returncode)"
+    )
+    words = ("parent.py", *target.split(), "-x")
+    ours = python("-m", "devloader", "run", "--report", "r.json", *words, cwd=tmp_path)
+    assert ours.stdout == python(*words, cwd=tmp_path).stdout.replace("/./", "/")

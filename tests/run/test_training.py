@@ -100,3 +100,18 @@ def test_a_rank_that_crashes(tmp_path):
     assert result.returncode == 1
     assert "LookupError" in result.stderr
     assert reports(tmp_path) == {"r.json": ("failed", 0, 0), "r.rank0.json": ("failed", 0, 1)}
+
+
+def test_a_launched_rank_that_raises_system_exit(tmp_path):
+    (tmp_path / "rank.py").write_text("import torch\niter(torch.utils.data.DataLoader([1]))\nraise SystemExit(3)")
+    (tmp_path / "train.py").write_text("import subprocess, sys\nprint(subprocess.call([sys.executable, 'rank.py']))")
+    result = python(*RUN, "--report", "r.json", "train.py", cwd=tmp_path)
+    assert result.stdout == "3\n", result.stderr
+    assert reports(tmp_path)["r.rank0.json"][0] == "failed"
+
+
+@slow
+def test_a_thread_that_waits_for_the_end_of_training_does_not_hold_up_the_stop(tmp_path):
+    result = python(*RUN, "--steps", "1", TRAIN, "thread", cwd=tmp_path)
+    assert (result.returncode, result.stdout.splitlines()) == (0, [*lines_of(0, 1), "at exit"]), result.stderr
+    assert "no longer waiting for the script's threads: logger" in result.stderr

@@ -1,9 +1,11 @@
 """Trains without end, in the way that its argument names, and prints a line as each step begins."""
 
+import atexit
 import contextlib
 import os
 import subprocess
 import sys
+import threading
 
 import torch
 from torch.utils.data import DataLoader
@@ -44,6 +46,13 @@ if __name__ == "__main__":
         train(num_workers=1, pin_memory=True)
     elif way == "swallow":
         train(swallow=True)
+    elif way == "thread":
+        sys.modules["devloader.run.process"]._THREADS_GRACE_SECONDS = 0.1
+        atexit.register(print, "at exit")
+        trained = threading.Event()
+        threading.Thread(target=trained.wait, name="logger").start()
+        train()
+        trained.set()
     elif way == "spawned-workers":
         train(num_workers=1, multiprocessing_context="spawn")
     elif way in ("fork", "spawn", "forkserver"):
