@@ -5,6 +5,7 @@ import gc
 import inspect
 import pickle
 import weakref
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -200,3 +201,9 @@ def test_loader_that_is_its_own_dataset_and_collate_fn_and_has_no_hash():
 
     assert list(SelfContained()) == [10, 50]
     gc.collect()  # it is a cycle, and would keep the pool of blocks for other tests
+
+
+def test_stats_count_the_bytes_of_a_batch_that_is_an_object():
+    loader = DataLoader(range(8), 4, collate_fn=lambda rows: SimpleNamespace(rows=torch.tensor(rows), name="rows"))
+    list(loader)
+    assert loader.stats().bytes == 8 * 8

@@ -42,6 +42,7 @@ class Plan:
         self.began = perf_counter()
         self._device_of = device_of
         device = device_of(loader)
+        self._prefetch_factor = loader.prefetch_factor or 0
         self.own_engine = settings.uses_own_engine()
         self.stall_seconds = settings.stall_seconds()
         self.target = None if device is None else vendors.device_target(device)
@@ -66,6 +67,8 @@ class Plan:
             device = str(card.device)
         elif pinner is not None:
             delivery = PinnedDelivery(pinner.card())
-        setup = Setup(engine, len(pids), pids, start_method, pinner is not None, pin_reason, device)
+        setup = Setup(
+            engine, len(pids), pids, start_method, pinner is not None, pin_reason, device, self._prefetch_factor
+        )
         recorder.epoch_started(self.began, perf_counter(), setup)
         return delivery

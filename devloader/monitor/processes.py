@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import mmap
-import os
 import sys
 import time
 from collections.abc import Sequence
@@ -126,10 +125,7 @@ def _sizes(pid: int | str, file: str, *names: bytes) -> list[int | None]:
 
 def _read(pid: int | str, file: str) -> bytes:
     try:
-        descriptor = os.open(f"/proc/{pid}/{file}", os.O_RDONLY)
-        try:
-            return os.read(descriptor, 16384)
-        finally:
-            os.close(descriptor)
+        with open(f"/proc/{pid}/{file}", "rb", buffering=0) as stream:
+            return stream.read(16384)
     except OSError:
         return b""

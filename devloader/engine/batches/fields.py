@@ -48,7 +48,7 @@ def measure(batch: Any) -> int:
 
 
 def survey(batch: Any) -> tuple[int, int]:
-    """Those bytes, and how many values it looked at. Quick, as it runs on every batch: it opens only containers."""
+    """Those bytes, and how many values it looked at. Quick, as it runs on every batch: it opens no inner object."""
     total, pending, seen = 0, [batch], set()
     for value in pending:
         if isinstance(value, torch.Tensor):
@@ -64,6 +64,9 @@ def survey(batch: Any) -> tuple[int, int]:
             seen.add(id(value))
         elif is_array(value):
             total += value.nbytes
+        elif value is batch:  # any other object might lead to the whole dataset
+            pending += attributes(value).values()
+            seen.add(id(value))
     return total, len(pending)
 
 

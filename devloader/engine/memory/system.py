@@ -6,7 +6,6 @@ import ctypes
 import errno
 import mmap
 import os
-import shutil
 import sys
 import weakref
 from collections.abc import Callable
@@ -18,7 +17,6 @@ from devloader.engine.libc import checked, libc
 MAP_POPULATE = 0x8000  # in the mmap module from Python 3.10
 _MAP_FIXED = 0x10
 _MFD_CLOEXEC = 1
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 # `Memory.from_address(a)` is a buffer of whatever lies at `a`. ctypes would build a new type for each exact length.
 Memory: Any = ctypes.c_ubyte * (sys.maxsize // 2)
@@ -66,14 +64,6 @@ def memory_file() -> Descriptor:
     return Descriptor(checked(libc().memfd_create(b"devloader", _MFD_CLOEXEC)))
 
 
-def fits_in_dev_shm(nbytes: int) -> bool:
-    """With room to spare, since others fill it too, and running out there is SIGBUS."""
-    try:
-        return shutil.disk_usage("/dev/shm").free > nbytes + max(nbytes // 4, 16 << 20)
-    except OSError:
-        return False
-
-
 def whole_pages(nbytes: int) -> int:
     return -(-nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
 
@@ -84,13 +74,6 @@ def advise(address: int, nbytes: int, advice: int) -> None:
     length = (address + nbytes - start) // mmap.PAGESIZE * mmap.PAGESIZE
     if length > 0:
         libc().madvise(start, length, advice)
-
-
-def keep_heap() -> None:
-    """Stop malloc from returning a batch's samples to the kernel, only to fault them in again for the next."""
-    if hasattr(libc(), "mallopt") and not any(name.startswith("MALLOC_") for name in os.environ):
-        libc().mallopt(_M_MMAP_THRESHOLD, 32 << 20)
-        libc().mallopt(_M_TRIM_THRESHOLD, 256 << 20)
 
 
 class Mapping:
@@ -122,15 +105,3 @@ class Mapping:
     @staticmethod
     def _map(file: Descriptor, address: int, offset: int, size: int, flags: int) -> int:
         return checked(libc().mmap(address, size, mmap.PROT_READ | mmap.PROT_WRITE, flags, file.fd, offset))
-
-
-def explain_limit(error: OSError, wanted: str) -> OSError:
-    remedy = {
-        errno.EMFILE: "Raise the limit on open files (ulimit -n), or lower num_workers or prefetch_factor.",
-        errno.EFBIG: "Raise the limit on file size (ulimit -f), which applies to shared memory, or lower batch_size.",
-    }.get(error.errno or 0, "Raise the job's memory or address-space limit (ulimit -v), or lower batch_size.")
-    return OSError(error.errno, f"{error.strerror}: {wanted}. {remedy}")
-
-
-def explain_no_memory(error: OSError, nbytes: int) -> OSError:
-    return explain_limit(error, f"no shared memory for a batch of {nbytes:,} bytes")

@@ -29,7 +29,8 @@ from devloader.engine.interrupts import HeldInterrupt
 from devloader.engine.memory import retirement
 from devloader.engine.memory.arena import UNKNOWN_BYTES, Arena, workers_gone
 from devloader.engine.memory.block import Block
-from devloader.engine.memory.system import Descriptor, explain_limit, explain_no_memory, on_fork
+from devloader.engine.memory.limits import explain_limit, explain_no_memory
+from devloader.engine.memory.system import Descriptor, on_fork
 from devloader.engine.transport import channel, protocol
 from devloader.engine.transport.link import Link
 from devloader.engine.transport.reply import Costs, Reply

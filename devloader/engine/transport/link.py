@@ -14,7 +14,8 @@ from typing import Any
 
 from devloader.engine.batches.indices import COMPACT_FROM, Rows, as_rows
 from devloader.engine.memory.block import Block
-from devloader.engine.memory.system import Descriptor, closed_on_fork, explain_limit, memory_file
+from devloader.engine.memory.limits import explain_limit
+from devloader.engine.memory.system import Descriptor, closed_on_fork, memory_file
 from devloader.engine.transport import channel, protocol
 
 

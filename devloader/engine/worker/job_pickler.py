@@ -9,7 +9,8 @@ from typing import Any
 
 import torch
 
-from devloader.engine.memory.system import Memory, fits_in_dev_shm
+from devloader.engine.memory.limits import fits_in_dev_shm
+from devloader.engine.memory.system import Memory
 
 
 class JobPickler(ForkingPickler):

@@ -19,13 +19,16 @@ from typing import Any
 
 from devloader.engine.batches import blame
 from devloader.engine.interrupts import HeldInterrupt
-from devloader.engine.memory.system import Descriptor, explain_limit, keep_heap, memory_file
+from devloader.engine.libc import libc
+from devloader.engine.memory.limits import explain_limit
+from devloader.engine.memory.system import Descriptor, memory_file
 from devloader.engine.transport import channel, protocol
 from devloader.engine.worker.job_pickler import JobPickler
 from devloader.engine.worker.port import Port
 
 # The parameters of torch's worker loop that the port stands in for.
 PORT_PARAMETERS = ("index_queue", "data_queue", "done_event")
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _LONGEST_REASON = 6000  # characters that fit in a packet with no file behind it
 
 
@@ -120,7 +123,7 @@ def run_worker(launch: Launch | _Shipped) -> None:
     if not _die_with_main_process(lifeline):
         return
     gc.freeze()  # collecting would write to, and so copy, every page of objects inherited from the main process
-    keep_heap()
+    _keep_heap()
     _yield_to_main_process()
     port = Port(connection, status)
     try:
@@ -136,6 +139,13 @@ def run_worker(launch: Launch | _Shipped) -> None:
             channel.send(connection, channel.packet(pickle.dumps((protocol.FAILED, reason[:_LONGEST_REASON]))))
     finally:
         port.drop_fetcher()
+
+
+def _keep_heap() -> None:
+    """Stop malloc from returning a batch's samples to the kernel, only to fault them in again for the next."""
+    if hasattr(libc(), "mallopt") and not any(name.startswith("MALLOC_") for name in os.environ):
+        libc().mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+        libc().mallopt(_M_TRIM_THRESHOLD, 256 << 20)
 
 
 def _yield_to_main_process() -> None:

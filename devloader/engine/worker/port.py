@@ -20,7 +20,8 @@ from devloader.engine.batches.collation import Collator
 from devloader.engine.batches.fetching import IDLE, WHOLE_BATCH, Fetcher
 from devloader.engine.batches.indices import Rows
 from devloader.engine.batches.packing import Packed, pack
-from devloader.engine.memory.system import Descriptor, Mapping, closed_on_fork, explain_no_memory
+from devloader.engine.memory.limits import explain_no_memory
+from devloader.engine.memory.system import Descriptor, Mapping, closed_on_fork
 from devloader.engine.transport import channel, protocol
 from devloader.engine.worker.stacks import serve_stacks
 from devloader.engine.worker.workspace import Workspace

@@ -14,7 +14,8 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from devloader.engine.batches.packing import aligned
 from devloader.engine.batches.tensors import CPU, Slot, contiguous_strides, size_of, tensor_over
 from devloader.engine.memory.block import Block
-from devloader.engine.memory.system import Descriptor, explain_no_memory, fits_in_dev_shm
+from devloader.engine.memory.limits import explain_no_memory, fits_in_dev_shm
+from devloader.engine.memory.system import Descriptor
 
 # A smaller tensor is quicker made on the heap and copied.
 _PLACE_FROM = 32 << 10
