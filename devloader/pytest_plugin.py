@@ -132,6 +132,7 @@ def pytest_xdist_node_collection_finished(node: Any, ids: Sequence[str]) -> None
         terminal.write_line(matrix.header())
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     marker = metafunc.definition.get_closest_marker("devices")
     if marker is None:
@@ -153,8 +154,10 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     skip = pytest.mark.skip(reason=f"needs {' or '.join(names)}, which this run's devices leave out")
     if "device" not in metafunc.fixturenames:
         metafunc.fixturenames.append("device")
-    # Not a fixture of ours: a parameter hides a project's own `device` in marked tests alone.
-    metafunc.parametrize("device", runs or [pytest.param(None, id="no-device", marks=skip)])
+    # Not a fixture of ours: a parameter hides a project's own `device` in marked tests alone. It takes a mark, and not
+    # metafunc.parametrize, to hide one that has parameters itself.
+    parameter = pytest.mark.parametrize("device", runs or [pytest.param(None, id="no-device", marks=skip)])
+    metafunc.definition.add_marker(parameter, append=False)
 
 
 @pytest.fixture(autouse=True)

@@ -168,12 +168,13 @@ def test_fixtures_classes_and_parameters(run):
     result.assert_outcomes(passed=6)
 
 
-def test_unmarked_tests_keep_their_own_device(run):
-    result = run("""
+@pytest.mark.parametrize("options", ["", "params=[1]"])
+def test_unmarked_tests_keep_their_own_device(run, options):
+    result = run(f"""
         import pytest
         from devloader import simulator
 
-        @pytest.fixture
+        @pytest.fixture({options})
         def device():
             return "ours"
 
