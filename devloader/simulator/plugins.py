@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib.util
 import sys
 from collections.abc import Callable
 from importlib.machinery import ModuleSpec
@@ -23,6 +24,7 @@ ALIASING_MODULES = {
     "npu": ("torch_npu.contrib.transfer_to_npu",),
     "mlu": ("torch_mlu.utils.gpu_migration", "torch_mlu.utils.model_transfer"),
 }
+_REAL_PLUGINS = ("torch_npu", "torch_mlu", "torch_musa", "torch_dipu", "habana_frameworks")
 _LEGACY_TYPES = ("Byte", "Char", "Short", "Int", "Long", "Half", "BFloat16", "Float", "Double", "Bool")
 _SUBMODULES = ("memory", "random", "streams")  # each offers some of the device module's functions again
 _CUDA_VERSION = "12.4"
@@ -48,10 +50,14 @@ def alias_cuda(host: Host, patches: Patches) -> None:
 
 
 def _hide_real_cards(host: Host, patches: Patches) -> None:
-    for name in ("cuda", "npu", "mlu", "xpu", "musa", "hpu", "mps"):
-        if module := vars(torch).get(name):
-            patches.replace(module, "is_available", lambda: False)
-            patches.replace(module, "device_count", lambda: 0)
+    modules = [vars(torch).get(name) for name in ("cuda", "npu", "mlu", "xpu", "musa", "hpu", "mps")]
+    for module in filter(None, [*modules, getattr(sys.modules.get("torch_dipu"), "dipu", None)]):
+        patches.replace(module, "is_available", lambda: False)
+        patches.replace(module, "device_count", lambda: 0)
+    # Imported now, one of these would find its cards, and register itself with the patched torch for good.
+    for plugin in _REAL_PLUGINS:
+        if plugin not in sys.modules and importlib.util.find_spec(plugin):
+            patches.set_item(sys.modules, plugin, None)
     patches.set(torch.backends.mps, "is_available", lambda: False)
     if host.vendor != "cuda":
 
@@ -70,6 +76,8 @@ def _stand_in_for_cuda(host: Host, patches: Patches) -> None:
             patches.replace(module, name, value)
     # Whatever is left would reach for the driver, and all of that comes through here first.
     patches.set(torch.cuda, "_lazy_init", refusing("this part of torch.cuda"))
+    for name in ("range_push", "range_pop", "range_start", "range_end", "mark"):
+        patches.set(torch.cuda.nvtx, name, lambda *args, **kwargs: 0)
     patches.set(torch.backends.cudnn, "is_acceptable", lambda tensor: False)
 
 

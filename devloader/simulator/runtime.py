@@ -231,6 +231,7 @@ def device_module(vendor: str, home: str) -> dict[str, Any]:
         name: each if isinstance(each, type) else moved(each) for name, each in _DEVICE_MODULE.items()
     }
     contents[f"{vendor.upper()}Graph"] = _Graph
+    contents["default_generators"] = (torch.default_generator,) * CARDS
     if vendor == "npu":
         contents.update(set_compile_mode=_nothing, native_device="npu")
     if vendor == "cuda":

@@ -6,6 +6,7 @@ import multiprocessing
 import os
 import sys
 import threading
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -31,6 +32,7 @@ def state():
     """What each name is bound to, in every module of torch and in the classes and modules beside it."""
     owners = {name: module for name, module in sys.modules.items() if name.partition(".")[0].startswith("torch")}
     classes = [torch.Tensor, torch.nn.Module, torch.autocast, torch.autograd.Variable, torch.UntypedStorage]
+    classes += [torch.autograd.function.BackwardCFunction, *torch.autograd.Function.__mro__[:2]]
     owners.update({repr(each): each for each in [*classes, threading.Thread, multiprocessing.spawn]})
     bindings = {(owner, name): id(value) for owner in owners for name, value in vars(owners[owner]).items()}
     return bindings, dict(os.environ), sys.meta_path[:], _get_current_function_mode_stack()
@@ -92,6 +94,24 @@ def test_a_real_card_is_hidden_and_never_touched(vendor, monkeypatch):
         assert torch.cuda.device_count() == (2 if vendor == "cuda" else 0)
         assert torch.ones(1).pin_memory().to(devloader.detect().device).device.type == vendor
     assert torch.cuda.device_count() == 8
+
+
+def test_another_vendors_real_plugin_is_not_imported_inside(tmp_path, monkeypatch):
+    (tmp_path / "torch_mlu.py").write_text("raise SystemError('the real plugin')")
+    (tmp_path / "cnmon").touch(0o755)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    with devloader.simulate("cuda"):
+        assert "the real plugin" not in devloader.detect().reason
+    assert "the real plugin" in devloader.detect().reason
+
+
+def test_dipus_cards_are_hidden(monkeypatch):
+    dipu = SimpleNamespace(mockcuda=True, dipu=SimpleNamespace(device_count=lambda: 1, vendor_type="MLU"))
+    monkeypatch.setitem(sys.modules, "torch_dipu", dipu)
+    with devloader.simulate("npu"):
+        assert devloader.detect().vendor == "npu"
+    assert devloader.detect().vendor == "dipu"
 
 
 @pytest.mark.devices("cuda")

@@ -173,3 +173,9 @@ def test_the_vendors_collectives_run_on_gloo(device, tmp_path):
         assert (model.module.bias.grad.device, model.module.bias.grad.tolist()) == (device, [4, 4])
     finally:
         torch.distributed.destroy_process_group()
+
+
+@pytest.mark.devices("cuda")
+def test_code_may_be_marked_for_the_profiler(device):
+    with torch.cuda.nvtx.range("step"):
+        assert torch.ones(1, device=device).item() == 1
