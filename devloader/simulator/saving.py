@@ -14,12 +14,15 @@ from devloader.simulator import mode
 from devloader.simulator.device import parse
 from devloader.simulator.host import CARDS, Host, running
 from devloader.simulator.patches import Patches
+from devloader.simulator.streams import current_stream
 from devloader.simulator.transfers import named_card
 
 
 def install(host: Host, patches: Patches) -> None:
     def location_tag(original: Callable[[Any], str], storage: Any) -> str:
         card = host.memory.card_holding(_untyped(storage)._cdata)
+        if host.copies.in_flight and _untyped(storage).device.type == "cpu":
+            _read_on_host(host, _untyped(storage), card)
         return original(storage) if card is None else str(host.device(card))
 
     def restore(original: Callable[[Any, str], Any], storage: Any, location: str) -> Any:
@@ -47,6 +50,13 @@ def install(host: Host, patches: Patches) -> None:
     patches.wrap(torch.serialization, "default_restore_location", restore)
     for kind in (torch.Tensor, torch.nn.Parameter):
         patches.set_item(ForkingPickler._extra_reducers, kind, _reduce)  # type: ignore[attr-defined]
+
+
+def _read_on_host(host: Host, storage: Any, card: int | None) -> None:
+    if card is not None:
+        current_stream(card).synchronize()
+    with mode.set_aside():
+        host.copies.check(None, [torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage)])
 
 
 def _untyped(storage: Any) -> Any:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from devloader.simulator import autograd
-from devloader.simulator.device import CPU, make_device, parse
+from devloader.simulator.device import CPU, make_device, parse, unsupported
 from devloader.simulator.host import Host
 from devloader.simulator.memory import Span, span_of, storage_of
 from devloader.simulator.operations import Call, common_card, operate, run_on, tensors_in
@@ -79,6 +79,8 @@ def move(host: Host, tensor: torch.Tensor, device: Any = None, non_blocking: boo
     if source == target:
         call.kwargs["non_blocking"] = non_blocking
         return run_on(call, source)
+    if tensor.is_nested and tensor.layout is not torch.strided:
+        raise unsupported("moving a jagged nested tensor", "Move its parts, and nest them on the card")
     call.kwargs["copy"] = True
     result = call.run()
     host.memory.place(result, target)
@@ -108,15 +110,16 @@ def _transfer(host: Host, source: torch.Tensor, destination: torch.Tensor, non_b
         current_stream(target).wait_stream(stream)
         host.copies.check(stream.clock, [source], [destination])
         return
-    # The driver reads and writes pageable memory before it returns, whatever was asked.
-    pinned = non_blocking and host.memory.is_pinned(source if origin is None else destination)
+    # The driver is done with pageable memory before it returns, whatever was asked. A tensor with gaps is packed
+    # into such memory.
+    on_host = source if origin is None else destination
+    pinned = non_blocking and host.memory.is_pinned(on_host) and _is_dense(on_host)
     host.copies.check(stream.clock, [source], [destination])
     if not non_blocking or (target is None and not pinned):
         stream.synchronize()
         return
     span, owner = Span(0, 0), None
-    # A source with gaps is packed into a buffer first.
-    if pinned and origin is None and _is_dense(source):
+    if pinned and origin is None:
         span = span_of(source)
         owner = None if host.memory.is_registered(span) else storage_of(source)
     host.copies.begin(stream, destination, span, owner)
