@@ -62,6 +62,16 @@ def _intercept_the_unseen(host: Host, patches: Patches) -> None:
             raise NotImplementedError("Could not run 'aten::record_stream' with arguments from the 'CPU' backend.")
 
     patches.set(torch.Tensor, "record_stream", record_stream)
+
+    def set_rng_state(original: Callable[..., None], new_state: torch.Tensor) -> None:
+        if host.memory.card_of(new_state) is not None:  # as after torch.load(map_location=card)
+            raise TypeError("RNG state must be a torch.ByteTensor")
+        original(new_state)
+
+    for module in (torch, torch.random):
+        patches.wrap(module, "set_rng_state", set_rng_state)
+    for module in (torch, torch.utils.dlpack):
+        patches.set(module, "to_dlpack", mode.intercepted(module.to_dlpack, rules.exported))
     patches.set(torch, "Generator", impostor(_TorchGenerator, _generator))
     if torch.__version__ >= "2.4":
         patches.set(torch, "Stream", impostor(torch.Stream, _generic(torch.Stream, streams.Stream), streams.Stream))
@@ -97,12 +107,10 @@ def _follow_indexing(host: Host) -> object:
         card = host.memory.card_of(tensor)
         if mode.is_on() and not autograd.in_backward():  # else it may be one of torch's own temporaries
             rules.check_indices(host, card, tensors_in(indices))
+        # Straight to the next kernel. Excluding this key instead would break the factories that the kernel calls.
+        beneath = torch._C._dispatch_keys(tensor) & torch._C._dispatch_keyset_full_after(key)
         with torch._C.DisableTorchFunction():
-            guard = torch._C.ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(key))  # type: ignore[attr-defined]
-            try:
-                result = torch.ops.aten.index.Tensor(tensor, indices)
-            finally:
-                del guard
+            result = torch.ops.aten.index.Tensor._op_dk(beneath.highestPriorityTypeId(), tensor, indices)
         host.memory.place(result, card)
         return result
 

@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 
+from devloader.simulator.device import unsupported
 from devloader.simulator.host import Host, running
+from devloader.simulator.memory import key_of
 
 __tracebackhide__ = True
 
-_SOURCE = "devloader.source"
+_SOURCES = "devloader.sources"
+_JAGGED_NODES = ("NestedViewFromJagged", "NestedGetValues")
 
 
 def in_backward() -> bool:
@@ -29,8 +33,25 @@ def mark_transfer(host: Host, node: Any, source: int | None) -> None:
         _place(host, source, copies)
         return copies
 
-    node.metadata[_SOURCE] = source
+    mark_sources(node, [source])
     node.register_hook(send_back)
+
+
+def mark_sources(node: Any, cards: list[int | None]) -> None:
+    """The graph behind each of `node`'s inputs is on that card, which may not be its own."""
+    node.metadata[_SOURCES] = cards
+
+
+def checked_gradient(host: Host, gradient: Any, card: int | None, problem: str) -> Any:
+    """A gradient from the user's code, for a tensor on `card`. The engine moves only one of no dimensions."""
+    key = key_of(gradient) if isinstance(gradient, torch.Tensor) else None  # a batch of gradients has none either
+    if key is None or (found := host.memory.card_holding(key)) == card:
+        return gradient
+    if gradient.dim() > 0:
+        raise RuntimeError(f"{problem} - expected device {host.device(card)} but got {host.device(found)}")
+    moved = gradient.clone()
+    host.memory.place(moved, card)
+    return moved
 
 
 class Engine:
@@ -43,22 +64,22 @@ class Engine:
     def __getattr__(self, name: str) -> Any:
         return getattr(self._engine, name)
 
-    def run_backward(self, tensors: Any, *args: Any, **kwargs: Any) -> Any:
+    def run_backward(self, tensors: Any, grad_tensors: Any, *args: Any, **kwargs: Any) -> Any:
         host = running()
         with torch._C.DisableTorchFunction():
+            grad_tensors = tuple(
+                checked_gradient(host, given, host.memory.card_of(root), f"invalid gradient at index {index}")
+                if isinstance(root, torch.Tensor)
+                else given
+                for index, (root, given) in enumerate(zip(tensors, grad_tensors))
+            )
             handles = _place_gradients(host, tensors)
         try:
             with self._simulating():
-                gradients = self._engine.run_backward(tensors, *args, **kwargs)
+                return self._engine.run_backward(tensors, grad_tensors, *args, **kwargs)
         finally:
             for handle in handles:
                 handle.remove()
-        # Only torch.autograd.grad gets any back.
-        inputs = args[3] if len(args) > 3 else kwargs.get("inputs")
-        for tensor, gradient in zip(inputs or (), gradients or ()):
-            if isinstance(tensor, torch.Tensor):
-                _place(host, host.memory.card_of(tensor), [gradient])
-        return gradients
 
 
 def _place_gradients(host: Host, roots: Iterable[Any]) -> list[Any]:
@@ -66,18 +87,21 @@ def _place_gradients(host: Host, roots: Iterable[Any]) -> list[Any]:
     pending: list[tuple[Any, int | None]] = [
         (root.grad_fn, host.memory.card_of(root)) for root in roots if isinstance(root, torch.Tensor)
     ]
-    seen, handles = set(), []
+    cards: dict[Any, int | None] = {}
     while pending:
         node, card = pending.pop()
-        if node is None or node in seen or not node.next_functions:
+        if node is None or node in cards or not node.next_functions:
             continue
-        seen.add(node)
+        cards[node] = card
         if card is not None:
             host.start()
-            handles.append(node.register_prehook(functools.partial(_place, host, card)))
-        card = node.metadata.get(_SOURCE, card)
-        pending += [(earlier, card) for earlier, _ in node.next_functions]
-    return handles
+            if type(node).__name__.startswith(_JAGGED_NODES):
+                raise unsupported("the backward pass of a jagged nested tensor")
+        sources = node.metadata.get(_SOURCES) or itertools.repeat(card)
+        pending += [(earlier, source) for (earlier, _), source in zip(node.next_functions, sources)]
+    return [
+        node.register_prehook(functools.partial(_place, host, card)) for node, card in cards.items() if card is not None
+    ]
 
 
 def _place(host: Host, card: int | None, gradients: Iterable[torch.Tensor | None]) -> None:

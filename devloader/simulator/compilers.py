@@ -35,6 +35,7 @@ def install(host: Host, patches: Patches) -> None:
 
     patches.wrap(FakeTensor, "__new__", off_card("tracing with fake tensors, as torch.export does"))
     patches.wrap(torch.Tensor, "_make_wrapper_subclass", off_card("a tensor subclass that wraps other tensors"))
+    patches.wrap(torch.UntypedStorage, "__new__", off_card("a storage that is made on a card"))
 
     def load_script(
         original: Callable[..., Any], f: object, map_location: object = None, *args: Any, **kwargs: Any

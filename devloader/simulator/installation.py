@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from devloader.simulator import adaptations, autocast, compilers, mode, parallel, plugins, saving
+from devloader.simulator import adaptations, autocast, compilers, functions, mode, parallel, plugins, saving
 from devloader.simulator.host import Host
 from devloader.simulator.patches import Patches
 
@@ -34,7 +34,7 @@ class Installation:
         self._default_outside: Any = None
         try:
             _follow_threads_and_processes(self._patches, _Call(start_in_child, vendor))
-            for part in (plugins, adaptations, autocast, saving, parallel, compilers):
+            for part in (plugins, adaptations, autocast, functions, saving, parallel, compilers):
                 part.install(self.host, self._patches)
         finally:
             self._patches.lift()

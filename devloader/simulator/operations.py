@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -23,6 +24,11 @@ _WAITING = frozenset({
 })  # fmt: skip
 _READING = _WAITING | {"__array__", "numpy"}
 _IN_PLACE_OPERATORS = frozenset({"__iand__", "__ilshift__", "__ior__", "__irshift__", "__ixor__", "__setitem__"})
+# These take no CPU tensor beside a card's, not even one of no dimensions.
+_STRICT = frozenset({
+    "column_stack", "cross_entropy", "dstack", "embedding", "gather", "hstack", "index_select", "nll_loss", "stack",
+    "vstack",
+})  # fmt: skip
 _PLAIN = frozenset({int, float, bool, type(None)})  # quicker to rule out than by isinstance
 _NO_CPU_KERNEL = ("from the 'CPU' backend", "not implemented for 'Half'", "not implemented for 'BFloat16'")
 
@@ -72,15 +78,10 @@ def operate(call: Call, operands: list[torch.Tensor] | None = None) -> Any:
 
 
 def common_card(call: Call, operands: list[torch.Tensor]) -> int | None:
-    """The one card that `operands` are on. A CPU tensor of no dimensions is a number, unless it is written to."""
+    """The one card that `operands` are on, but for those that stand for numbers."""
     cards = list(map(call.host.memory.card_of, operands))
     if len(set(cards)) > 1:
-        written = call.written()
-        cards = [
-            card
-            for tensor, card in zip(operands, cards)
-            if card is not None or tensor.dim() > 0 or any(tensor is other for other in written)
-        ]
+        cards = [card for tensor, card in zip(operands, cards) if not _is_number(call, tensor, card)]
         for card in cards:
             if card != cards[0]:
                 raise RuntimeError(
@@ -88,6 +89,26 @@ def common_card(call: Call, operands: list[torch.Tensor]) -> int | None:
                     f"{call.host.device(cards[0])} and {call.host.device(card)}! (in {call.name})"
                 )
     return cards[0] if cards else None
+
+
+def first_card(cards: Iterable[int | None]) -> int | None:
+    return next((card for card in cards if card is not None), None)
+
+
+def _is_number(call: Call, tensor: torch.Tensor, card: int | None) -> bool:
+    """A tensor of no dimensions may be anywhere as a size or the like, and on the CPU as an operand of arithmetic."""
+    if tensor.dim() > 0 or any(tensor is other for other in call.written()):
+        return False
+    if _takes_one_tensor(call.name):
+        return tensor is not call.tensors()[0]
+    return card is None and call.name not in _STRICT
+
+
+@functools.cache
+def _takes_one_tensor(name: str) -> bool:
+    schemas = torch._C._jit_get_schemas_for_operator(f"aten::{name}") if name.isidentifier() else []
+    inputs = [[str(each.type) for each in schema.arguments if not each.is_out] for schema in schemas]
+    return bool(inputs) and all([kind for kind in kinds if "Tensor" in kind] in ([], ["Tensor"]) for kinds in inputs)
 
 
 def run_on(call: Call, card: int | None) -> Any:

@@ -11,7 +11,7 @@ import torch
 from devloader.simulator import autograd, transfers
 from devloader.simulator.device import CPU, TorchDevice, unsupported
 from devloader.simulator.host import Host
-from devloader.simulator.operations import Call, common_card, operate, run_on, tensors_in
+from devloader.simulator.operations import Call, common_card, first_card, operate, run_on, tensors_in
 from devloader.simulator.streams import current_stream
 
 __tracebackhide__ = True
@@ -48,7 +48,8 @@ def _numpy(call: Call, card: int) -> Any:
     )
 
 
-def _exported(call: Call, card: int) -> Any:
+@_attribute
+def exported(call: Call, card: int) -> Any:
     raise unsupported("handing a device tensor to another library", "Move it to the CPU first")
 
 
@@ -60,24 +61,42 @@ def _gradient(call: Call) -> Any:
     return gradient
 
 
+def _gradients(call: Call) -> Any:
+    """`torch.autograd.grad`."""
+    gradients = call.run()
+    for tensor, gradient in zip(call.argument(1, "inputs"), gradients):
+        if isinstance(tensor, torch.Tensor) and gradient is not None:
+            call.host.memory.place(gradient, call.host.memory.card_of(tensor))
+    return gradients
+
+
 def _register_hook(call: Call) -> Any:
     host, hook, card = call.host, call.argument(1, "hook"), _card(call)
     tensor = weakref.ref(call.args[0])  # a parameter may move after its hook was registered
 
     def placed(gradient: torch.Tensor | None) -> Any:
-        if gradient is not None:
-            host.memory.place(gradient, card if (owner := tensor()) is None else host.memory.card_of(owner))
-        return hook(gradient)
+        if gradient is None:
+            return hook(gradient)
+        expected = card if (owner := tensor()) is None else host.memory.card_of(owner)
+        host.memory.place(gradient, expected)
+        result = hook(gradient)
+        if isinstance(result, torch.Tensor) and (found := host.memory.card_of(result)) != expected:
+            raise RuntimeError(
+                f"hook has changed the type of value (was {host.device(expected)} got {host.device(found)})"
+            )
+        return result
 
     return call.func(call.args[0], placed)
 
 
 def check_indices(host: Host, card: int | None, indices: list[torch.Tensor]) -> None:
-    """Indices may be on the CPU whatever they index."""
+    """Indices may be on the CPU whatever they index. A mask makes the host wait, to learn how much it selects."""
     if any(index.dim() > 0 and host.memory.card_of(index) not in (None, card) for index in indices):
         raise RuntimeError(
             f"indices should be either on cpu or on the same device as the indexed tensor ({host.device(card)})"
         )
+    if card is not None and any(index.dtype == torch.bool for index in indices):
+        current_stream(card).synchronize()
 
 
 def _index(call: Call) -> Any:
@@ -87,10 +106,7 @@ def _index(call: Call) -> Any:
     # A value that is assigned to a mere slice is copied, from anywhere.
     if any(index.dim() > 0 for index in indices):
         common_card(call, [call.args[0], *tensors_in(call.args[2:3])])
-    result = run_on(call, card)
-    if card is not None and any(index.dtype == torch.bool for index in indices):
-        current_stream(card).synchronize()
-    return result
+    return run_on(call, card)
 
 
 def _recurrent(call: Call) -> Any:
@@ -114,9 +130,12 @@ def _each(call: Call) -> Any:
     """The `_foreach` and fused operations, where only the tensors at one position need agree."""
     lists = [arg for arg in call.args if isinstance(arg, (list, tuple)) and arg and isinstance(arg[0], torch.Tensor)]
     if call.name == "_foreach_copy_":
-        return call.run()
+        non_blocking = call.argument(2, "non_blocking", False)
+        for pair in zip(*lists):
+            transfers.copy_(Call(call.host, "copy_", torch.Tensor.copy_, (*pair, non_blocking), {}))
+        return call.args[0]
     cards = [common_card(call, list(row)) for row in zip(*lists)]
-    result = run_on(call, _first_card(cards))
+    result = run_on(call, first_card(cards))
     if len(set(cards)) > 1 and not call.name.endswith("_"):
         for tensor, card in zip(result, cards):
             call.host.memory.place(tensor, card)
@@ -134,16 +153,12 @@ def scripted(call: Call) -> Any:
 
     call.args = tuple(map(on_cpu, call.args))
     call.kwargs = {name: on_cpu(value) for name, value in call.kwargs.items()}
-    return run_on(call, _first_card(cards))
+    return run_on(call, first_card(cards))
 
 
 def _operator(call: Call) -> Any:
     """`torch.ops`. In a backward pass a dispatch mode calls these on the engine's temporaries, which are on no card."""
     return scripted(call) if autograd.in_backward() else ordinary(call)
-
-
-def _first_card(cards: list[int | None]) -> int | None:
-    return next((card for card in cards if card is not None), None)
 
 
 def _table(rules: dict[str, Rule]) -> dict[str, Rule]:
@@ -154,7 +169,7 @@ _RULES = _table({
     # These neither read values nor mind where their tensors are. The first few are here for speed.
     ".shape .dtype .ndim .requires_grad .grad_fn .is_leaf .is_sparse .layout .data size dim stride numel data_ptr "
     "is_contiguous is_floating_point is_complex untyped_storage _set_grad_enabled __len__ "
-    ".data= set_ _has_compatible_shallow_copy_type is_set_to is_same_size result_type backward grad "
+    ".data= _has_compatible_shallow_copy_type is_set_to is_same_size result_type backward "
     "requires_grad_ detach_ share_memory_ squeeze_ unsqueeze_ t_ transpose_ as_strided_ "
     "broadcast_tensors atleast_1d atleast_2d atleast_3d __reduce_ex__ __setstate__": Call.run,
 
@@ -163,8 +178,9 @@ _RULES = _table({
     ".is_cuda": _attribute(lambda call, card: call.host.answers_to_cuda),
     "get_device": _attribute(lambda call, card: card),
     "numpy __array__": _attribute(_numpy),
-    "__dlpack__ __dlpack_device__": _attribute(_exported),
+    "__dlpack__ __dlpack_device__": exported,
     ".grad ._grad": _gradient,
+    "grad": _gradients,
     "register_hook": _register_hook,
 
     "device": transfers.device,
@@ -185,8 +201,9 @@ _RULES = _table({
 
     "__getitem__ __setitem__ index_put index_put_": _index,
     # Their other tensors only give sizes, or may be anywhere.
-    "view_as reshape_as expand_as resize_as_ view reshape expand repeat narrow split chunk topk tensor_split "
-    "new new_empty new_zeros new_ones new_full new_tensor ctc_loss module_load __deepcopy__": transfers.like_first,
+    "view_as reshape_as expand_as resize_as_ view reshape expand repeat narrow split tensor_split fill_ "
+    "new new_empty new_zeros new_ones new_full new_tensor ctc_loss module_load __deepcopy__ "
+    "_nested_view_from_jagged": transfers.like_first,
     "lstm gru rnn_tanh rnn_relu": _recurrent,
     "_pack_padded_sequence _pad_packed_sequence": _pack,
 })  # fmt: skip

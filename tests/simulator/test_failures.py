@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader
 
-from tests.simulator.kit import on_cards, on_simulators, on_two_vendors, runtime_of
+from tests.simulator.kit import needs_torch, on_cards, on_simulators, on_two_vendors, runtime_of
 
 MIXED = "Expected all tensors to be on the same device"
 
@@ -24,8 +24,11 @@ MIXED = "Expected all tensors to be on the same device"
         lambda here, there: torch.add(here, here, out=there),
         lambda here, there: nn.functional.linear(there, here),
         lambda here, there: torch.tensor(0.0).add_(here.sum()),
+        lambda here, there: torch.stack([here.sum(), there.sum()]),
+        lambda here, there: nn.functional.cross_entropy(here[0], torch.tensor(0)),
+        lambda here, there: there * here.sum(),
     ],
-    ids=["operator", "in-place", "list", "out", "linear", "scalar-written"],
+    ids=["operator", "in-place", "list", "out", "linear", "scalar-written", "stack", "label", "card-scalar"],
 )
 def test_tensors_of_two_devices_in_one_operation(device, mix):
     with pytest.raises(RuntimeError, match=MIXED):
@@ -160,6 +163,30 @@ def test_an_error_in_a_backward_hook_is_raised(device):
         weight.sum().backward()
 
 
+@on_two_vendors
+def test_a_random_state_on_the_card(device):
+    for module in (torch, runtime_of(device)):
+        with pytest.raises(TypeError, match=r"RNG state must be a torch\.ByteTensor"):
+            module.set_rng_state(module.get_rng_state().to(device))
+
+
+@on_simulators
+@needs_torch("2.3", "jagged tensors have no backward pass")
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda x: torch.nested.nested_tensor([x, x], layout=torch.jagged, requires_grad=True).values().sum().backward(),
+        lambda x: torch.nested.as_nested_tensor([x, x], layout=torch.jagged).values().sum().backward(),
+        lambda x: torch.nested.nested_tensor([torch.ones(1, 2)], layout=torch.jagged).to(x.device),
+    ],
+    ids=["leaf", "view", "move"],
+)
+def test_jagged_tensors_say_what_they_cannot_do(device, use):
+    with pytest.raises(NotImplementedError, match=r"devloader cannot simulate .* jagged"):
+        use(torch.ones(2, 2, device=device, requires_grad=True))
+
+
 @on_simulators
 @pytest.mark.parametrize(
     "use",
@@ -171,8 +198,10 @@ def test_an_error_in_a_backward_hook_is_raised(device):
         lambda x: x.__dlpack__(),
         lambda x: torch.ops.aten._thnn_fused_gru_cell(x, x, x),
         lambda x: runtime_of(x.device).can_device_access_peer(0, 1),
+        lambda x: torch.utils.dlpack.to_dlpack(x),
+        lambda x: torch.UntypedStorage(4, device=x.device),
     ],
-    ids=["graph", "fake-tensor", "wrapper", "default-type", "dlpack", "no-cpu-kernel", "runtime"],
+    ids=["graph", "fake-tensor", "wrapper", "default-type", "dlpack", "no-cpu-kernel", "runtime", "capsule", "storage"],
 )
 def test_what_cannot_be_simulated_says_so(device, use):
     with pytest.raises((NotImplementedError, AttributeError), match="devloader cannot simulate"):

@@ -1,6 +1,7 @@
 """Hardware corrupts silently in these, so they run on the simulator alone."""
 
 import ctypes
+import io
 import mmap
 import os
 
@@ -8,7 +9,7 @@ import pytest
 import torch
 
 import devloader
-from tests.simulator.kit import on_simulators, runtime_of
+from tests.simulator.kit import needs_torch, on_simulators, runtime_of
 
 OVERWRITTEN = "source of a non-blocking copy was overwritten"
 EARLY = "result of a non-blocking copy was used"
@@ -20,6 +21,8 @@ WAITS = {
     "polling": lambda runtime, result: poll(runtime),
     "item": lambda runtime, result: result.sum().item(),
     "blocking-copy": lambda runtime, result: result.cpu(),
+    "mask": lambda runtime, result: result[result > 0],
+    "saving": lambda runtime, result: save(result),
 }
 WRITES = {
     "method": lambda source: source.zero_(),
@@ -34,6 +37,10 @@ def poll(runtime):
     event = runtime.current_stream().record_event()
     while not event.query():
         pass
+
+
+def save(tensor):
+    torch.save(tensor, io.BytesIO())
 
 
 def pinned():
@@ -108,7 +115,7 @@ def test_order_passes_from_stream_to_stream(device):
 
 
 @on_simulators
-@pytest.mark.parametrize("read", [torch.sum, torch.Tensor.numpy, torch.Tensor.tolist, lambda t: float(t[0])])
+@pytest.mark.parametrize("read", [torch.sum, torch.Tensor.numpy, torch.Tensor.tolist, lambda t: float(t[0]), save])
 @pytest.mark.parametrize(
     "fetch",
     [lambda x: x.to("cpu", non_blocking=True), lambda x: pinned().copy_(x, non_blocking=True)],
@@ -183,3 +190,19 @@ class TestRegisteredMemory:
         block.close()
         with pytest.raises(RuntimeError, match=OVERWRITTEN):
             torch.cuda.synchronize()
+
+
+@on_simulators
+@needs_torch("2.1", "there is no _foreach_copy_")
+def test_copies_made_together_are_watched_too(device):
+    source = pinned()
+    torch._foreach_copy_([torch.zeros(4, device=device)], [source], non_blocking=True)
+    with pytest.raises(RuntimeError, match=OVERWRITTEN):
+        source.zero_()
+
+
+@on_simulators
+def test_a_copy_into_a_column_is_no_race_with_the_column_beside_it(device):
+    table = pinned().view(2, 2)
+    table[:, 0].copy_(torch.zeros(2, device=device), non_blocking=True)
+    assert table[:, 1].tolist() == [1, 1]

@@ -47,8 +47,10 @@ ON_THE_CARD = {
     "from-data": lambda x: torch.tensor([1], device=x.device) + torch.asarray([1], device=x.device),
     "legacy": lambda x: runtime_of(x.device).FloatTensor([1, 2]),
     "generator": lambda x: torch.rand(2, device=x.device, generator=torch.Generator(x.device).manual_seed(1)),
+    "default-generator": lambda x: x + runtime_of(x.device).default_generators[0].get_state()[0],
     "cpu-scalar": lambda x: torch.tensor(2.0) * x,
     "cpu-indices": lambda x: x[torch.tensor([0])] + x[[1]] + x[np.array([0])],
+    "mask": lambda x: x[x > 0] + x.diag()[:, torch.ones(2, dtype=torch.bool)],
     "named-tuple": lambda x: x.max(0).indices,
     "out": lambda x: torch.zeros(2, out=x),
     "sparse": lambda x: torch.eye(2).to_sparse().to(x.device) @ x + x.diag().to_sparse_csr().to_dense(),
@@ -68,8 +70,12 @@ ON_THE_CPU = {
     "like": lambda x: torch.ones_like(x, device="cpu"),
     "list-of-scalars": lambda x: torch.tensor([x[0], x[1]]),
     "size-from-the-card": lambda x: torch.zeros(x.long()[0]),
+    "number-from-the-card": lambda x: nn.functional.one_hot(torch.tensor([0]), x.long()[0]),
+    "padding-from-the-card": lambda x: nn.functional.pad(torch.ones(2), (0, x.long()[0])),
+    "filled-from-the-card": lambda x: torch.zeros(2).fill_(x[0]),
     "copied-into": lambda x: torch.zeros(2).copy_(x),
     "shaped-like": lambda x: torch.ones(1).expand_as(x),
+    "masked": lambda x: torch.ones(2)[torch.ones(2) > 0],
     "indexed": lambda x: torch.ones(2)[[0]],
 }
 

@@ -1,0 +1,78 @@
+"""Gradients that users' code hands to autograd, or gets from it."""
+
+import pytest
+import torch
+
+from tests.simulator.kit import on_two_vendors
+
+pytestmark = on_two_vendors
+
+
+class Split(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, backward, x):
+        ctx.join = backward
+        return x * 2, x * 3
+
+    @staticmethod
+    def backward(ctx, first, second):
+        return None, ctx.join(first, second)
+
+
+class Upload(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, device):
+        return x.to(device)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient.cpu(), None
+
+
+split = Split.apply  # bound outside the simulation
+
+
+@pytest.fixture
+def weight(device):
+    return torch.ones(2, device=device, requires_grad=True)
+
+
+def test_the_zeros_for_an_unused_output_are_on_the_card(weight):
+    split(lambda first, second: first * 2 + second * 3, weight)[0].sum().backward()
+    assert weight.grad.tolist() == [2, 2]
+
+
+def test_a_function_that_returns_a_cpu_gradient(device, weight):
+    with pytest.raises(RuntimeError, match=f"SplitBackward returned an invalid gradient.* {device} but got cpu"):
+        Split.apply(lambda first, second: torch.ones(2), weight)[0].sum().backward()
+
+
+def test_the_graph_behind_a_function_may_be_on_another_device(device):
+    seen = []
+    doubled = torch.ones(2, requires_grad=True) * 2
+    doubled.grad_fn.register_prehook(lambda gradients: seen.append(gradients[0].device.type))
+    Upload.apply(doubled, device).sum().backward()
+    assert seen == ["cpu"]
+
+
+def test_a_cpu_gradient_to_start_from(device, weight):
+    with pytest.raises(RuntimeError, match=f"invalid gradient at index 0 - expected device {device} but got cpu"):
+        (weight * 2).backward(torch.ones(2))
+
+
+def test_a_cpu_number_to_start_from_is_taken_and_stays_on_the_cpu(weight):
+    number = torch.tensor(3.0)
+    weight.sum().backward(number)
+    assert number.is_cpu
+    assert weight.grad.tolist() == [3, 3]
+
+
+def test_a_hook_that_moves_its_gradient(weight):
+    weight.register_hook(lambda gradient: gradient.cpu())
+    with pytest.raises(RuntimeError, match="has changed the type of value"):
+        weight.sum().backward()
+
+
+def test_a_batch_of_gradients(device, weight):
+    [batch] = torch.autograd.grad(weight * 2, weight, torch.eye(2, device=device), is_grads_batched=True)
+    assert batch.device == device
