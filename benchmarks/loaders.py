@@ -149,7 +149,10 @@ def _nodes(job, method):
             node = nodes.PinMemory(node, snapshot_frequency=0)
         return nodes.Loader(node)
 
-    yield from _run_dry(job.index_batches(), pipeline_on)
+    # Drawn here first. torchdata forks while its thread reads the source, and a fork in the middle of torch's shuffle
+    # leaves the worker with a lock that nobody will release.
+    source = iter(job.index_batches())
+    yield from _run_dry(itertools.chain([next(source)], source), pipeline_on)
 
 
 class _GrainSource:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import psutil
 
-_PATIENCE = 90  # seconds, beyond those that a measurement was asked to take
+_PATIENCE = 60  # seconds, beyond those that a measurement was asked to take
 
 
 class Failed(Exception):
