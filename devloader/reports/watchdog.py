@@ -113,7 +113,8 @@ class Watchdog:
     def _explain(self, since: float, in_epoch: bool) -> None:
         frames = sys._current_frames()
         main = frames.pop(threading.main_thread().ident or 0, None)
-        if main is None or self._left_to_loader(stack := _format(main), since):
+        has_ended = self._run.progress()[0] > since  # in which case these frames are of what came after
+        if main is None or has_ended or self._left_to_loader(stack := _format(main), since):
             return
         pause = self._pause or Pause(time.perf_counter() - since, [("Main thread", stack)], in_epoch)
         if self._pause is None:

@@ -60,6 +60,12 @@ def kill_session(leader):
     for pid in _members(lambda found: found.session == leader):
         with suppress(ProcessLookupError):
             os.kill(pid, signal.SIGKILL)
+    # LLVM's and Intel's OpenMP make such a file in every forked child. A child that we killed or limited leaves it
+    # empty, and then the next process to get that pid dies of SIGBUS.
+    for file in Path("/dev/shm").glob("__KMP_REGISTERED_LIB_*"):
+        with suppress(OSError):
+            if file.stat().st_size == 0 and not Path("/proc", file.name.split("_")[5]).exists():
+                file.unlink()
 
 
 def workers():

@@ -69,12 +69,12 @@ def test_sigterm_ends_a_stuck_step_and_the_report_says_where(start, hold_gil, st
     ids=["saving within an epoch", "anything between epochs"],
 )
 def test_a_long_checkpoint_is_told_once_and_is_no_finding(start, loop):
-    # The first lasts until it has been explained, and the others as long as the first.
+    # The first lasts until it has been explained, and the others somewhat longer.
     body = f"""
 first = []
 def upload():
     began = time.perf_counter()
-    time.sleep(first[0]) if first else os.read(0, 1)
+    time.sleep(1.6 * first[0]) if first else os.read(0, 1)
     first.append(time.perf_counter() - began)
 def save_checkpoint():
     upload()

@@ -5,10 +5,13 @@ from __future__ import annotations
 import atexit
 import dataclasses
 import faulthandler
+import gc
 import json
 import multiprocessing.spawn
 import os
 import signal
+import tempfile
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -87,6 +90,7 @@ class Pass:
         self._ledger.outcome.error = error
         self._ledger.outcome.stepped = not error
         self._leave_outcome()
+        _remove_temporary_folders()
         exit_now(0)
 
     def _leave_outcome(self) -> None:
@@ -103,6 +107,14 @@ class _InChild:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _set_up_child, (self._job.device.vendor, self._job.tested)
+
+
+def _remove_temporary_folders() -> None:
+    """Those that Python would remove at an ordinary exit: the script's, and torch's own."""
+    for folder in gc.get_objects():
+        if type(folder) is tempfile.TemporaryDirectory:
+            with suppress(OSError):
+                folder.cleanup()
 
 
 def _set_up_child(vendor: str, tested: str) -> None:
