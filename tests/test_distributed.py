@@ -89,7 +89,8 @@ def rank_main(rank, store):
     dist.all_gather_object(gathered, seen)
     if rank == 0:
         print(json.dumps(gathered))
-    dist.destroy_process_group()
+    # Not destroy_process_group: torch 2.7 joins gloo's threads under the GIL, which one may need to free a tensor.
+    dist.barrier()
 
 
 @pytest.fixture(scope="module")
