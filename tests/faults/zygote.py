@@ -23,6 +23,7 @@ def serve():
     importlib.import_module("devloader.loader")
     warnings.filterwarnings("ignore", "This DataLoader will create")
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell starts background jobs with it ignored
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)  # which nohup ignores
     while sys.stdin.buffer.peek():
         request = pickle.load(sys.stdin.buffer)
         gc.freeze()  # so that a collection in a test takes no time
