@@ -23,8 +23,9 @@ if __name__ == "__main__":
     device = devloader.detect().device
     model = torch.nn.Sequential(torch.nn.Dropout(), Layer(4, 4)).to(device)
     optimizer = torch.optim.Adam(model.parameters())
-    import tempfile
-    scratch = tempfile.TemporaryDirectory()  # must not be left behind
+    import os, tempfile
+    if os.environ.get("FAULT") == "off":  # a pass that is killed cannot clean up, but any other must
+        scratch = tempfile.TemporaryDirectory()
     for x in DataLoader(torch.randn(8, 4), 4, num_workers=1, pin_memory=True, multiprocessing_context=sys.argv[1]):
         model(x.to(device)).sum().backward()
         optimizer.step()
