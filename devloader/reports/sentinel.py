@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import fcntl
 import json
 import os
 import signal
@@ -83,7 +84,10 @@ class _Sentinel:
         if stacks[0][1] not in self._explained:
             self._explained.add(stacks[0][1])
             announce(self._pause.describe())
-        self._amend("running")
+        with contextlib.suppress(OSError):  # The run has the lock once it is writing its final report.
+            fcntl.lockf(self.dumps, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            self._amend("running")
+            fcntl.lockf(self.dumps, fcntl.LOCK_UN)
 
     def _dump_stacks(self) -> list[tuple[str, str]]:
         self._read_dump(0)

@@ -47,7 +47,7 @@ class SentinelLink:
         self._socket.setblocking(False)
         # The read ends stay open here too, so that a write can never raise SIGPIPE.
         self._pipes = [*os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC), *os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)]
-        dumps, dumps_in, self._terms, terms_in = self._pipes
+        dumps, self._dumps_in, self._terms, terms_in = self._pipes
         orders = {
             "pid": os.getpid(),
             "thread_id": thread_id,
@@ -73,7 +73,7 @@ class SentinelLink:
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         _open_links.add(self)
-        faulthandler.register(self._dump_signal, dumps_in)
+        faulthandler.register(self._dump_signal, self._dumps_in)
         self._catches_sigterm = report is not None and signal.getsignal(signal.SIGTERM) is signal.SIG_DFL
         if self._catches_sigterm:
             faulthandler.register(signal.SIGTERM, terms_in)
@@ -97,6 +97,13 @@ class SentinelLink:
             return None
         since, pause = json.loads(message)
         return since, Pause(**pause)
+
+    def claim_report(self) -> None:
+        """Wait for the sentinel to finish any news of a stall, and keep it from writing that over the final report."""
+        import fcntl
+
+        with contextlib.suppress(OSError):
+            fcntl.lockf(self._dumps_in, fcntl.LOCK_EX)  # The pipe is a file that both have open.
 
     def wake(self) -> None:
         with contextlib.suppress(OSError):

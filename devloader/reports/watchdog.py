@@ -60,7 +60,12 @@ class Watchdog:
         self._follow_pause(ending=outcome == "completed")
         if self._link and self._link.terminated():  # The same SIGTERM ended the workers, and their loss the script.
             outcome, exception = "terminated", None
+        self._conclude(outcome, exception)
+
+    def _conclude(self, outcome: str, exception: str | None) -> None:
         if self._file:
+            if self._link:
+                self._link.claim_report()
             self._file.finish(outcome, exception)
         self._close_link()
 
@@ -86,9 +91,7 @@ class Watchdog:
                 return
             self._follow_pause()
             if link and link.terminated():
-                if self._file:
-                    self._file.finish("terminated", None)
-                self._close_link()
+                self._conclude("terminated", None)
             elif link and link.lost:
                 self._close_link()
             self._look()

@@ -189,3 +189,27 @@ def test_each_rank_of_a_launcher_has_its_own_file(start):
     assert script.end() == 0
     script.path = script.path.with_name("run.rank3.json")
     assert script.report()["rank"] == 3
+
+
+def test_a_step_that_ends_just_as_it_is_explained_leaves_the_final_report(start):
+    # The sentinel is slow to amend a long report, and the run is slow to leave once it has written its own.
+    body = """
+        import json
+        from devloader.reports import storage
+        class SlowStderr:
+            def write(self, text):
+                time.sleep(1)
+            def flush(self):
+                pass
+        path = Path(sys.argv[1])
+        long = json.dumps({**storage.read(path), "padding": [0.5] * 1_000_000})
+        for batch in batches(1):
+            path.write_text(long)
+            block(hold_gil=True)
+        time.sleep(0.05)
+        sys.stderr = SlowStderr()
+    """
+    script = start(body, stall_seconds=0.3)
+    assert script.wait_for(EXPLAINED).release().end() == 0
+    assert script.report()["outcome"] == "completed"
+    assert sorted(os.listdir(script.path.parent)) == ["run.json", "train.py"]
