@@ -23,7 +23,7 @@ _NEEDED = (
     (dataloader._DatasetKind, ("create_fetcher",)),
     (_utils.worker, ("_ResumeIteration", "_worker_loop")),
     (torch._C, ("_remove_worker_pids",)),
-    (torch.UntypedStorage, ("_new_shared",)),
+    (torch.UntypedStorage, ("_new_shared", "_weak_ref", "_expired", "_free_weak_ref")),
 )
 _NEEDED_PARAMETERS = (*PORT_PARAMETERS, "collate_fn", "init_fn", "worker_id")
 

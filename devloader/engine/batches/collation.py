@@ -10,7 +10,7 @@ import functools
 import mmap
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from operator import attrgetter
+from operator import attrgetter, countOf, itemgetter
 from typing import Any
 
 import torch
@@ -20,7 +20,8 @@ from torch.utils.data._utils import HAS_NUMPY
 from torch.utils.data._utils import collate as torch_collate
 
 from devloader.engine.batches.indices import Rows
-from devloader.engine.batches.tensors import CPU, Slot, contiguous_strides, is_plain, size_of
+from devloader.engine.batches.placing import Slot
+from devloader.engine.batches.tensors import CPU, contiguous_strides, is_plain, size_of
 from devloader.engine.memory.system import Memory, advise
 
 if HAS_NUMPY:
@@ -29,6 +30,7 @@ if HAS_NUMPY:
 Allocate = Callable[[Sequence[int], torch.dtype], Any]  # gives a Tensor or a Slot
 
 _HUGE_PAGES_FROM = 4 << 20
+_THREADS_HELP_FROM = 1 << 20
 _FEWEST_NUMBERS = 24  # outside a worker, torch.tensor is as quick for fewer
 _STACK_OUT_FROM = 64 << 10  # outside a worker, smaller results are not worth checking every sample for
 
@@ -59,8 +61,10 @@ class Collator:
 
     def collate(self, samples: Any) -> Any:
         if type(samples) is list:
-            with suppress(Exception):  # torch tries again below, and raises its own error
+            try:
                 return self._collate(samples)
+            except Exception:  # torch tries again below, and raises its own error
+                pass
         return torch_collate.collate(samples, collate_fn_map=self.functions)
 
     def _collate(self, column: Sequence[Any]) -> Any:
@@ -71,13 +75,13 @@ class Collator:
         if kind not in self._containers:
             return torch_collate.collate(column, collate_fn_map=self.functions)
         if kind is dict:
-            return {key: self._collate([sample[key] for sample in column]) for key in first}
+            return {key: self._collate(list(map(itemgetter(key), column))) for key in first}
         if len(set(map(len, column))) != 1:
             raise ValueError("the samples differ in length")
         return [self._collate(inner) for inner in zip(*column)]
 
     def can_gather(self, dataset: Any) -> bool:
-        """Whether collating rows of `dataset` comes to one `index_select` on each of its tensors."""
+        """Whether collating rows of `dataset` comes to one gather from each of its tensors."""
         return (
             type(dataset) is TensorDataset
             and _is_stock(torch_collate.default_collate_fn_map.get(Tensor))
@@ -92,15 +96,24 @@ class Collator:
 
     def gather(self, dataset: TensorDataset, rows: Rows) -> list[Any] | None:
         """None for indices that only the dataset can judge, such as negative ones."""
-        if not _active_modes():
-            index = torch.frombuffer(rows, dtype=torch.int32)
-            with suppress(IndexError, RuntimeError):
-                batch = []
-                for tensor in dataset.tensors:
-                    batch.append(self._allocate((len(rows) // 4, *tensor.shape[1:]), tensor.dtype))
-                    torch.index_select(tensor, 0, index, out=_writable(batch[-1]))
-                return batch
-        return None
+        if _active_modes() or not all(map(is_plain, dataset.tensors)):
+            return None
+        try:
+            return [self._gather(tensor, rows) for tensor in dataset.tensors]
+        except (IndexError, RuntimeError):
+            return None
+
+    def _gather(self, tensor: Tensor, rows: Rows) -> Any:
+        count, shape = len(rows) // 4, tuple(tensor.shape)
+        out, width = self._allocate((count, *shape[1:]), tensor.dtype), size_of(shape[1:], tensor.dtype)
+        # On one thread NumPy is quicker, unless it has to check the indices: it then buffers the result.
+        if HAS_NUMPY and width and tensor.is_contiguous() and (self._in_worker or count * width < _THREADS_HELP_FROM):
+            index = np.frombuffer(rows, np.uint32)  # so that a negative one is too large
+            if index[index.argmax()] < shape[0]:
+                _array_on(tensor, (shape[0], width), "B").take(index, 0, _array_on(out, (count, width), "B"), "clip")
+                return out
+        torch.index_select(tensor, 0, torch.frombuffer(rows, dtype=torch.int32), out=_writable(out))
+        return out
 
 
 class _Stacker:
@@ -144,30 +157,24 @@ class _Stacker:
         )
 
     def _stack_arrays(self, batch: Sequence[Any], *, collate_fn_map: Any = None) -> Any:
-        first = batch[0]
-        if set(map(type, batch)) == {np.ndarray} and self._are_regular(batch, collate_fn_map):
-            with suppress(TypeError, ValueError):  # concatenate checks the dtypes and the other dimensions
-                out = self._allocate((len(batch), *first.shape), _torch_dtype(first.dtype))
-                rows = _array_on(out, (len(batch) * len(first), *first.shape[1:]), first.dtype)
+        first, count = batch[0], len(batch)
+        if (
+            countOf(map(type, batch), np.ndarray) == count
+            and (dtype := _stacked_dtype(first.dtype, first.shape, first.strides, self._in_worker)) is not None
+            and countOf(map(_get_strides, batch), first.strides) == count
+            and countOf(map(len, batch), len(first)) == count
+            and collate_fn_map is not None
+            and _is_stock(collate_fn_map.get(Tensor))  # which torch would pass the arrays on to
+            and not _active_modes()
+        ):
+            out = self._allocate((count, *first.shape), dtype)
+            rows = _array_on(out, (count * len(first), *first.shape[1:]), first.dtype)
+            try:
                 np.concatenate(batch, out=rows, casting="no")
                 return out
+            except (TypeError, ValueError):  # the dtypes or the other dimensions differ
+                pass
         return torch_collate.collate_numpy_array_fn(batch, collate_fn_map=collate_fn_map)
-
-    def _are_regular(self, arrays: Sequence[Any], functions: Any) -> bool:
-        first = arrays[0]
-        strides = set(map(_get_strides, arrays))
-        return bool(
-            first.ndim
-            and first.size
-            and len(strides) == 1
-            and (first.flags.c_contiguous or all(step % first.itemsize == 0 for step in first.strides))
-            and min(first.strides) >= 0  # torch refuses negative strides
-            and len(set(map(len, arrays))) == 1
-            and (self._in_worker or _stacks_contiguous(first.shape, first.strides, first.itemsize))
-            and functions is not None
-            and _is_stock(functions.get(Tensor))  # which torch would pass the arrays on to
-            and not _active_modes()
-        )
 
     def _stack_numbers(self, theirs: Callable[..., Any], batch: Sequence[Any], *, collate_fn_map: Any = None) -> Any:
         is_worth_it = (self._in_worker or len(batch) >= _FEWEST_NUMBERS) and type(batch) in (list, tuple)
@@ -179,6 +186,17 @@ class _Stacker:
                     _array_on(out, (len(batch),), dtype)[:] = batch
                     return out
         return theirs(batch, collate_fn_map=collate_fn_map)
+
+
+@functools.lru_cache(maxsize=256)
+def _stacked_dtype(dtype: Any, shape: Sequence[int], strides: Sequence[int], in_worker: bool) -> torch.dtype | None:
+    """None unless torch stacks such arrays into a contiguous tensor that has elements."""
+    with suppress(TypeError, ValueError):
+        stacked = _torch_dtype(dtype)
+        is_taken = all(step >= 0 and step % dtype.itemsize == 0 for step in strides)
+        if shape and all(shape) and is_taken and (in_worker or _stacks_contiguous(shape, strides, dtype.itemsize)):
+            return stacked
+    return None
 
 
 def _stacks_contiguous(shape: Sequence[int], strides: Sequence[int], item: int = 1) -> bool:

@@ -108,11 +108,8 @@ class Fetcher:
         return describe_progress(self._progress[0], self._index, self._batched, self._map_style)
 
     def _load(self, indices: Any) -> list[Any]:
-        dataset, progress, samples = self._source, self._progress, []
-        for position, index in enumerate(self._translate(indices)):
-            progress[0] = position
-            samples.append(dataset[index])
-        return samples
+        dataset, progress = self._source, self._progress
+        return [dataset[index] for progress[0], index in enumerate(self._translate(indices))]
 
     def _rows(self, index: Any) -> Rows | None:
         if type(index) is Rows and not self._subsets:

@@ -44,14 +44,15 @@ def _shuffle(batches: BatchSampler, sampler: RandomSampler) -> Iterator[Any]:
     count, generator = len(sampler.data_source), sampler.generator
     if generator is None:
         generator = torch.Generator().manual_seed(int(torch.empty((), dtype=torch.int64).random_().item()))
-    order = torch.randperm(count, generator=generator).int()
+    order = torch.randperm(count, generator=generator, dtype=torch.int32)
     indices = memoryview(Memory.from_address(order.data_ptr()))[: 4 * count].cast("B").cast("i")
     start = 0
     while (stop := start + batches.batch_size) <= count:
         yield Rows(indices[start:stop]) if stop - start >= COMPACT_FROM else indices[start:stop].tolist()
         start = stop
     if generator is sampler.generator:
-        torch.randperm(count, generator=generator)  # torch draws again here, for a remainder of no samples
+        # torch draws again here, for a remainder of no samples.
+        torch.randperm(count, generator=generator, dtype=torch.int32)
     if start < count and not batches.drop_last:
         yield indices[start:].tolist()
 

@@ -5,33 +5,14 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from devloader.engine.memory.system import Memory
-
 CPU = torch.device("cpu")
 DTYPES = sorted({value for value in vars(torch).values() if isinstance(value, torch.dtype)}, key=str)
 DTYPE_CODES = {dtype: code for code, dtype in enumerate(DTYPES)}
-
-
-class Slot(NamedTuple):
-    """A contiguous tensor in a worker's block, with no Tensor: making one costs more than filling a small one."""
-
-    address: int  # until the block grows
-    start: int
-    nbytes: int
-    dtype: torch.dtype
-    shape: Sequence[int]
-
-    def data_ptr(self) -> int:
-        return self.address
-
-    def tensor(self) -> Tensor:
-        buffer = Memory.from_address(self.address)
-        return tensor_over(buffer, self.nbytes, self.dtype, self.shape, contiguous_strides(self.shape))
 
 
 def is_plain(tensor: Tensor) -> bool:
@@ -44,6 +25,7 @@ def is_plain(tensor: Tensor) -> bool:
     )
 
 
+@functools.lru_cache(maxsize=256)
 def size_of(shape: Sequence[int], dtype: torch.dtype) -> int:
     return math.prod(shape) * _item_size(dtype)
 
@@ -84,4 +66,5 @@ def tensor_on(
 
 def tensor_over(buffer: Any, nbytes: int, dtype: torch.dtype, shape: Sequence[int], strides: Sequence[int]) -> Tensor:
     """A tensor on the first `nbytes` of `buffer`. Its storage is its own, and keeps the buffer."""
-    return torch.frombuffer(buffer, dtype=dtype, count=nbytes // _item_size(dtype)).as_strided_(shape, strides)
+    tensor = torch.frombuffer(buffer, dtype=dtype, count=nbytes // _item_size(dtype))
+    return tensor if strides == (1,) else tensor.as_strided_(shape, strides)

@@ -5,18 +5,17 @@ from __future__ import annotations
 import ctypes
 import math
 import pickle
-import weakref
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.multiprocessing.reductions import StorageWeakRef
 
-from devloader.engine.batches.packing import ARRAY, TENSOR, VIEW, Packed, unpacking
+from devloader.engine.batches.packing import Packed, unpacking
+from devloader.engine.batches.placing import ARRAY, TENSOR, VIEW
 from devloader.engine.batches.tensors import CPU, DTYPES, tensor_on, tensor_over
-from devloader.engine.memory.retirement import View
 from devloader.engine.memory.system import Mapping, Memory
+from devloader.engine.memory.views import Views
 
 # Smaller tensors are copied out: that is about as quick, and keeping one then keeps no block.
 VIEW_FROM = 64 << 10
@@ -30,25 +29,28 @@ class Unpacker:
     def __init__(self, mapping: Mapping | None) -> None:
         if mapping is not None:  # a batch without bytes has no block
             self.mapping = mapping
-        self.views: list[View] = []
+        self.views = Views()
         self.view_from = VIEW_FROM if len(Mapping.alive) < _MOST_MAPPINGS else math.inf
 
     def unpack(self, packed: Packed) -> Any:
-        storages = [self._storage(*where) if type(where) is tuple else where for where in packed.storages]
+        containers, entries, places, _ = packed
+        storages = places and [self._storage(*where) if type(where) is tuple else where for where in places]
         leaves: list[Any] = []
-        for kind, *entry in packed.leaves:
-            if kind == TENSOR:
-                start, nbytes, dtype, shape, strides = entry
+        for entry in entries:
+            if entry[0] == TENSOR:
+                _, start, nbytes, dtype, shape, strides = entry
                 leaves.append(self.tensor(start, nbytes, DTYPES[dtype], shape, strides))
-            elif kind == ARRAY:
-                leaves.append(self._array(*entry))
-            elif kind == VIEW:
-                leaves.append(tensor_on(storages[entry[0]], DTYPES[entry[1]], *entry[2:]))
+            elif entry[0] == ARRAY:
+                leaves.append(self._array(*entry[1:]))
+            elif entry[0] == VIEW:
+                leaves.append(tensor_on(storages[entry[1]], DTYPES[entry[2]], *entry[3:]))
             else:
-                leaves.append(storages[entry[0]])
+                leaves.append(storages[entry[1]])
+        if not isinstance(containers, bytes):
+            return leaves if containers is None else dict(zip(containers, leaves))
         unpacking.leaves = leaves
         try:
-            return pickle.loads(packed.pickled)
+            return pickle.loads(containers)
         finally:
             unpacking.leaves = None
 
@@ -67,7 +69,7 @@ class Unpacker:
     ) -> Tensor:
         buffer = self.mapping.at(start)
         tensor = tensor_over(buffer, nbytes, dtype, shape, strides)
-        self.views.append(View(start, nbytes, StorageWeakRef(tensor.untyped_storage()), weakref.ref(buffer)))
+        self.views.add(start, nbytes, tensor.untyped_storage(), buffer)
         return tensor
 
     def _storage(self, start: int, nbytes: int) -> torch.UntypedStorage:

@@ -106,9 +106,8 @@ class WorkerIterator(Iterator, _MultiProcessingDataLoaderIter):
                 self._interrupted = True
                 self._failure = self._failure if self._crew.waiting else _TORN
             raise
-        fetch, collate, nbytes = reply.costs
         deliver = perf_counter() - began if self._delivery.looks_ahead else 0.0
-        self._record(batch, reply.index, asked, fetch, collate, deliver, nbytes)
+        self._record(batch, reply.index, asked, *reply.seconds, deliver, reply.nbytes)
         return batch
 
     def _deliver_reply(self, reply: Reply) -> Any:
@@ -118,7 +117,7 @@ class WorkerIterator(Iterator, _MultiProcessingDataLoaderIter):
         try:
             batch = reply.finish()
         except Exception as error:
-            self._delivery.explain(error, reply.costs.nbytes)
+            self._delivery.explain(error, reply.nbytes)
             raise
         if type(batch) is ExceptionWrapper:
             try:

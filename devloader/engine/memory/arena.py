@@ -14,8 +14,8 @@ import weakref
 
 from devloader.engine.memory import retirement
 from devloader.engine.memory.block import Block
-from devloader.engine.memory.retirement import View
 from devloader.engine.memory.system import on_fork
+from devloader.engine.memory.views import Views
 
 UNKNOWN_BYTES = sys.maxsize  # for a batch of this size the largest block is lent
 
@@ -31,7 +31,7 @@ _lock = threading.RLock()
 class Arena:
     def __init__(self) -> None:
         self._free: list[Block] = []
-        self._held: list[tuple[Block, list[View]]] = []  # oldest first
+        self._held: list[tuple[Block, Views]] = []  # oldest first
         self._users: set[int] = set()
         self._most_open = 0
         on_fork(before=self._retire_for_fork, after_in_child=self._free.clear)
@@ -63,7 +63,7 @@ class Arena:
             else:
                 block.close()
 
-    def hold(self, block: Block, views: list[View]) -> None:
+    def hold(self, block: Block, views: Views) -> None:
         """Take `block` back once the user has dropped all that stands on `views`."""
         with _lock:
             self._held.append((block, views))
@@ -73,7 +73,7 @@ class Arena:
         held, self._held = self._held, []
         surplus = len(held) - 2 * len(self._users) - _SPARE_HELD
         for block, views in held:
-            if all(view.storage.expired() for view in views):
+            if views.all_expired():
                 self.take_back(block)
             elif surplus > 0:
                 retirement.retire(block, views)

@@ -7,21 +7,10 @@ import mmap
 import os
 import threading
 import weakref
-from typing import Any, NamedTuple
-
-from torch.multiprocessing.reductions import StorageWeakRef
 
 from devloader.engine.memory.block import Block
 from devloader.engine.memory.system import Mapping, advise, on_fork
-
-
-class View(NamedTuple):
-    """A range of a block that a storage of the user's stands on."""
-
-    start: int
-    nbytes: int
-    storage: StorageWeakRef  # the range is in use until this expires
-    buffer: weakref.ref[Any]  # dies with the storage, or sooner if `share_memory_` moves the storage
+from devloader.engine.memory.views import View, Views
 
 
 class _Twin:
@@ -45,9 +34,9 @@ forking = threading.local()
 _moved: collections.deque[tuple[Mapping, View]] = collections.deque()
 
 
-def retire(block: Block, views: list[View]) -> None:
+def retire(block: Block, views: Views) -> None:
     mapping = block.mapping
-    live = sorted((view for view in views if not view.storage.expired()), key=lambda view: view.start)
+    live = sorted((view for view in views if not view.expired()), key=lambda view: view.start)
     try:
         # Private, so that after a fork neither side sees the other's writes.
         mapping.make_private(block.file)
@@ -94,12 +83,13 @@ on_fork(after_in_child=_forget_in_child)
 
 def release_moved(most: int | None = None) -> None:
     """Nothing tells when a moved storage dies, so the pool asks now and then."""
-    for _ in range(len(_moved) if most is None else min(most, len(_moved))):
-        _release(*_moved.popleft())
+    if _moved:
+        for _ in range(len(_moved) if most is None else min(most, len(_moved))):
+            _release(*_moved.popleft())
 
 
 def _release(mapping: Mapping, view: View) -> None:
-    if view.storage.expired():
+    if view.expired():
         _free(mapping, view.start, view.nbytes)
     else:
         _moved.append((mapping, view))

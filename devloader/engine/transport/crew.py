@@ -33,7 +33,7 @@ from devloader.engine.memory.limits import explain_limit, explain_no_memory
 from devloader.engine.memory.system import Descriptor, on_fork
 from devloader.engine.transport import channel, protocol
 from devloader.engine.transport.link import Link
-from devloader.engine.transport.reply import Costs, Reply
+from devloader.engine.transport.reply import Reply
 from devloader.engine.worker.launch import Launch, run_worker
 
 # A dead worker's socket stays open if a process that it started has inherited it, so its pulse is taken too.
@@ -228,13 +228,12 @@ class Crew:
         spoilt: bool,
         fields: tuple[Any, ...],
         shared: bytes | None,
-        fetch_seconds: float,
-        collate_seconds: float,
+        seconds: tuple[float, float],
     ) -> Reply:
         index, loan = link.tasks.pop(task)
         packed = Packed(*fields)
-        costs = Costs(fetch_seconds, collate_seconds, used + len(packed.pickled))
-        reply = Reply(self._arena, task, index, packed, costs)
+        nbytes = used + len(packed.containers) if type(packed.containers) is bytes else used
+        reply = Reply(self._arena, task, index, packed, nbytes, seconds)
         block = loan
         if loan is not None and loan.id != block_id:
             block = None

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import Any
 
 from devloader.engine.batches.packing import Packed
 from devloader.engine.batches.unpacking import Unpacker
@@ -10,21 +10,18 @@ from devloader.engine.memory.arena import Arena
 from devloader.engine.memory.block import Block
 
 
-class Costs(NamedTuple):
-    fetch_seconds: float
-    collate_seconds: float
-    nbytes: int
-
-
 class Reply:
-    __slots__ = ("_arena", "block", "costs", "error", "index", "packed", "staged", "task")
+    __slots__ = ("_arena", "block", "error", "index", "nbytes", "packed", "seconds", "staged", "task")
 
-    def __init__(self, arena: Arena, task: int, index: Any, packed: Packed, costs: Costs) -> None:
+    def __init__(
+        self, arena: Arena, task: int, index: Any, packed: Packed, nbytes: int, seconds: tuple[float, float]
+    ) -> None:
         self._arena = arena
         self.task = task
         self.index = index
         self.packed = packed
-        self.costs = costs
+        self.nbytes = nbytes
+        self.seconds = seconds  # to fetch and to collate
         self.block: Block | None = None
         self.error: Exception | None = None  # met on receipt or when looking ahead, and raised at this batch's turn
         self.staged: Any = None  # the delivery's, once it has begun on this batch
@@ -40,7 +37,7 @@ class Reply:
         try:
             return unpacker.unpack(self.packed)
         finally:
-            if unpacker.views:
+            if unpacker.views.storages:
                 self._arena.hold(block, unpacker.views)
             else:
                 self._arena.take_back(block)

@@ -127,22 +127,22 @@ class Port:
                 answer = ExceptionWrapper(where=self._where)
         workspace.used = 0
         fields = tuple(Packed(pickle.dumps(_PortableError(answer)), [], [], plain=False))
-        return channel.packet(pickle.dumps((protocol.BATCH, task, None, 0, spoilt, fields, None, 0.0, 0.0)))
+        return channel.packet(pickle.dumps((protocol.BATCH, task, None, 0, spoilt, fields, None, (0.0, 0.0))))
 
     def _batch_packet(self, task: int, packed: Packed, spoilt: bool) -> channel.Packet:
         workspace = self._workspace
         if spoilt:
             workspace.move_out()
         shared = None
-        if by_torch := [(number, where) for number, where in enumerate(packed.storages) if type(where) is not tuple]:
+        if by_torch := packed.storages and [
+            (number, where) for number, where in enumerate(packed.storages) if type(where) is not tuple
+        ]:
             shared = bytes(ForkingPickler.dumps(by_torch))
             for number, _ in by_torch:
                 packed.storages[number] = None
         block_id, files = workspace.finish()
         seconds = self._fetcher.seconds
-        pickled = pickle.dumps(
-            (protocol.BATCH, task, block_id, workspace.used, spoilt, tuple(packed), shared, *seconds)
-        )
+        pickled = pickle.dumps((protocol.BATCH, task, block_id, workspace.used, spoilt, tuple(packed), shared, seconds))
         try:
             return channel.packet(pickled, files)
         except OSError as error:

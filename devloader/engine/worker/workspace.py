@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from devloader.engine.batches.packing import aligned
-from devloader.engine.batches.tensors import CPU, Slot, contiguous_strides, size_of, tensor_over
+from devloader.engine.batches.placing import Slot, aligned
+from devloader.engine.batches.tensors import CPU, contiguous_strides, size_of, tensor_over
 from devloader.engine.memory.block import Block
 from devloader.engine.memory.limits import explain_no_memory, fits_in_dev_shm
-from devloader.engine.memory.system import Descriptor
+from devloader.engine.memory.system import Descriptor, Mapping
 
 # A smaller tensor is quicker made on the heap and copied.
 _PLACE_FROM = 32 << 10
@@ -26,6 +26,7 @@ _MOST_WINDOWED = 32
 class Workspace:
     def __init__(self) -> None:
         self.used = 0
+        self._backed = 0  # how much of that the block has grown to hold
         self._blocks: dict[bytes, Block] = {}
         self._block: Block | None = None
         self._loan: Block | None = None
@@ -42,7 +43,7 @@ class Workspace:
         if loan is not None and files:
             self._blocks[loan] = Block(loan, files[0])
         self._block = self._loan = None if loan is None else self._blocks[loan]
-        self.used = 0
+        self.used = self._backed = 0
 
     def collating(self, collate: Callable[[Any], Any], samples: Any) -> Any:
         """Tensors are made in the block only inside this call: what a dataset makes, it may well keep."""
@@ -58,8 +59,7 @@ class Workspace:
         if nbytes < _PLACE_FROM or self._collating_thread != threading.get_ident():
             return torch.empty(shape, dtype=dtype, device=CPU)
         start = self.reserve(nbytes)
-        assert self._block is not None
-        tensor = tensor_over(self._block.mapping.at(start), nbytes, dtype, shape, contiguous_strides(shape))
+        tensor = tensor_over(self._grown().at(start), nbytes, dtype, shape, contiguous_strides(shape))
         reference = StorageWeakRef(tensor.untyped_storage())
         self._placed[reference.cdata] = (reference, start, tensor.data_ptr())
         return tensor
@@ -69,22 +69,26 @@ class Workspace:
         if not nbytes:
             return self.allocate(shape, dtype)
         start = self.reserve(nbytes)
-        return Slot(self.address() + start, start, nbytes, dtype, shape)
+        return Slot(self._grown().address, start, nbytes, dtype, shape)
 
     def reserve(self, nbytes: int) -> int:
         start = aligned(self.used)
-        try:
-            if self._block is None:
-                self._block = Block.create()
-            self._block.write(max(start + nbytes, 1))
-        except OSError as error:
-            raise explain_no_memory(error, start + nbytes) from None
         self.used = start + nbytes
         return start
 
     def address(self) -> int:
-        assert self._block is not None
-        return self._block.mapping.address
+        return self._grown().address
+
+    def _grown(self) -> Mapping:
+        try:
+            if self._block is None:
+                self._block = Block.create()
+            self._block.write(self.used or 1)
+        except OSError as error:
+            wanted, self.used = self.used, self._backed
+            raise explain_no_memory(error, wanted) from None
+        self._backed = self.used
+        return self._block.mapping
 
     def start_of(self, storage: torch.UntypedStorage) -> int | None:
         placed = self._placed.get(storage._cdata)
@@ -100,6 +104,8 @@ class Workspace:
 
     def is_spoilt(self) -> bool:
         """Whether collate_fn has kept a tensor in the block, as mixup may. Ask once the batch has been dropped."""
+        if not self._placed:
+            return False
         placed, self._placed = self._placed, {}
         spoilt = not all(reference.expired() for reference, _, _ in placed.values())
         self._outputs_are_kept |= spoilt
