@@ -19,6 +19,7 @@ from torch.utils.data import TensorDataset
 from torch.utils.data._utils import HAS_NUMPY
 from torch.utils.data._utils import collate as torch_collate
 
+from devloader.engine.batches.early_stacking import EarlyStacks
 from devloader.engine.batches.indices import Rows
 from devloader.engine.batches.placing import Slot
 from devloader.engine.batches.tensors import CPU, contiguous_strides, is_plain, size_of
@@ -29,6 +30,7 @@ if HAS_NUMPY:
 
 Allocate = Callable[[Sequence[int], torch.dtype], Any]  # gives a Tensor or a Slot
 
+_CONTAINERS = (dict, list, tuple)
 _HUGE_PAGES_FROM = 4 << 20
 _THREADS_HELP_FROM = 1 << 20
 _FEWEST_NUMBERS = 24  # outside a worker, torch.tensor is as quick for fewer
@@ -51,13 +53,20 @@ def allocate_on_heap(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
 class Collator:
     """Reads `default_collate_fn_map` when it is made."""
 
-    def __init__(self, allocate: Allocate, in_worker: bool, allocate_unseen: Allocate | None = None) -> None:
+    def __init__(
+        self,
+        allocate: Allocate,
+        in_worker: bool,
+        allocate_unseen: Allocate | None = None,
+        early: EarlyStacks | None = None,
+    ) -> None:
         """`allocate_unseen` is for results that go straight into a built-in container, unseen by other code."""
         self._in_worker = in_worker
         self._allocate = allocate_unseen or allocate
         self._containers = _stock_containers()
         self.functions = _Stacker(allocate, in_worker).functions()
         self._unseen = _Stacker(self._allocate, in_worker).functions()
+        self.early = early if self._is_stock() else None
 
     def collate(self, samples: Any) -> Any:
         if type(samples) is list:
@@ -70,6 +79,8 @@ class Collator:
     def _collate(self, column: Sequence[Any]) -> Any:
         first = column[0]
         kind = type(first)
+        if kind is Tensor and self.early is not None and (stack := self.early.stack_of(column)) is not None:
+            return stack
         if kind in self._unseen:
             return self._unseen[kind](column, collate_fn_map=self.functions)
         if kind not in self._containers:
@@ -80,12 +91,15 @@ class Collator:
             raise ValueError("the samples differ in length")
         return [self._collate(inner) for inner in zip(*column)]
 
+    def _is_stock(self) -> bool:
+        """Whether the user has left tensors and the built-in containers to torch."""
+        return _is_stock(self.functions.get(Tensor)) and len(self._containers) == len(_CONTAINERS)
+
     def can_gather(self, dataset: Any) -> bool:
         """Whether collating rows of `dataset` comes to one gather from each of its tensors."""
         return (
             type(dataset) is TensorDataset
-            and _is_stock(torch_collate.default_collate_fn_map.get(Tensor))
-            and tuple in _stock_containers()
+            and self._is_stock()
             and all(
                 isinstance(tensor, Tensor)
                 and is_plain(tensor)
@@ -214,7 +228,7 @@ def _is_stock(stack_tensors: Any) -> bool:
 def _stock_containers() -> list[type]:
     """The built-in containers for which the user has registered no function."""
     registered = torch_collate.default_collate_fn_map
-    return [kind for kind in (dict, list, tuple) if not any(issubclass(kind, other) for other in registered)]
+    return [kind for kind in _CONTAINERS if not any(issubclass(kind, other) for other in registered)]
 
 
 def _writable(out: Tensor | Slot) -> Tensor:

@@ -66,6 +66,7 @@ class Fetcher:
         self._collate = theirs.collate_fn
         if collates_by_default:
             self._collate = collator.collate
+        self._early = collator.early if collates_by_default else None
         theirs.collate_fn = _unchanged
         self._load_whole = theirs.fetch
 
@@ -100,6 +101,9 @@ class Fetcher:
             if self._map_style or not isinstance(error, StopIteration):
                 self._blame(error, index)
             raise
+        finally:
+            if self._early is not None:
+                self._early.stacks.clear()
         self.seconds = (loaded - began, perf_counter() - loaded)
         progress[0] = IDLE
         return batch
@@ -108,8 +112,14 @@ class Fetcher:
         return describe_progress(self._progress[0], self._index, self._batched, self._map_style)
 
     def _load(self, indices: Any) -> list[Any]:
-        dataset, progress = self._source, self._progress
-        return [dataset[index] for progress[0], index in enumerate(self._translate(indices))]
+        dataset, progress, indices = self._source, self._progress, self._translate(indices)
+        if self._early is not None and type(indices) is list and self._early.is_due():
+            return self._early.load(len(indices), functools.partial(self._load_one, indices))
+        return [dataset[index] for progress[0], index in enumerate(indices)]
+
+    def _load_one(self, indices: list[Any], position: int) -> Any:
+        self._progress[0] = position
+        return self._source[indices[position]]
 
     def _rows(self, index: Any) -> Rows | None:
         if type(index) is Rows and not self._subsets:

@@ -7,6 +7,7 @@ import weakref
 from contextlib import suppress
 from typing import ClassVar, Protocol
 
+from devloader.engine.memory import huge_pages
 from devloader.engine.memory.system import Descriptor, Mapping, closed_on_fork, memory_file, whole_pages
 from devloader.vendors import Card
 
@@ -47,11 +48,16 @@ class Block:
         if nbytes <= self._populated:
             return
         stop = whole_pages(nbytes)
+        self._cover(stop)
         length = os.fstat(self.file.fd).st_size
         if stop > length:
-            # Not ftruncate: this fails now, where a page that cannot be had later would be SIGBUS.
-            os.posix_fallocate(self.file.fd, length, stop - length)
-        self._cover(stop)
+            try:
+                huge_pages.extend(self.file.fd, self.mapping.address, length, stop)
+                # Not ftruncate: this fails now, where a page that cannot be had later would be SIGBUS.
+                os.posix_fallocate(self.file.fd, length, stop - length)
+            except OSError:
+                os.ftruncate(self.file.fd, length)  # the next borrower takes its length to mean no holes
+                raise
         self.mapping.populate(self.file, self._populated, stop)
         self._populated = stop
 

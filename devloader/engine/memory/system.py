@@ -13,6 +13,7 @@ from typing import Any, ClassVar, Protocol
 
 from devloader.engine.interrupts import HeldInterrupt
 from devloader.engine.libc import checked, libc
+from devloader.engine.memory.huge_pages import HUGE_PAGE
 
 MAP_POPULATE = 0x8000  # in the mmap module from Python 3.10
 _MAP_FIXED = 0x10
@@ -64,8 +65,8 @@ def memory_file() -> Descriptor:
     return Descriptor(checked(libc().memfd_create(b"devloader", _MFD_CLOEXEC)))
 
 
-def whole_pages(nbytes: int) -> int:
-    return -(-nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
+def whole_pages(nbytes: int, page: int = mmap.PAGESIZE) -> int:
+    return -(-nbytes // page) * page
 
 
 def advise(address: int, nbytes: int, advice: int) -> None:
@@ -84,8 +85,12 @@ class Mapping:
     def __init__(self, file: Descriptor, size: int) -> None:
         self.size = size
         with HeldInterrupt():
-            self.address = self._map(file, 0, 0, size, mmap.MAP_SHARED)
-            weakref.finalize(self, libc().munmap, self.address, size).atexit = False
+            room = size + HUGE_PAGE if size >= HUGE_PAGE else size
+            self.address = self._map(file, 0, 0, room, mmap.MAP_SHARED)
+            weakref.finalize(self, libc().munmap, self.address, room).atexit = False
+            if room > size:  # huge pages are mapped whole only at a multiple of their size
+                self.address = whole_pages(self.address, HUGE_PAGE)
+                self._map(file, self.address, 0, size, mmap.MAP_SHARED | _MAP_FIXED)
         self.alive.add(self)
 
     def at(self, start: int) -> Any:
@@ -96,7 +101,7 @@ class Mapping:
 
     def populate(self, file: Descriptor, start: int, stop: int) -> None:
         """Enter these pages in the page table at once, which is several times cheaper than a fault for each."""
-        self._map(file, self.address + start, start, stop - start, mmap.MAP_SHARED | MAP_POPULATE | _MAP_FIXED)
+        self._map(file, self.address + start, start, stop - start, mmap.MAP_SHARED | _MAP_FIXED | MAP_POPULATE)
 
     def make_private(self, file: Descriptor) -> None:
         """Copy on write from now on, at the same address."""

@@ -17,6 +17,7 @@ from torch.utils.data._utils import collate as torch_collate
 from torch.utils.data.dataloader import _DatasetKind
 
 from devloader.engine.batches.collation import Collator
+from devloader.engine.batches.early_stacking import EarlyStacks
 from devloader.engine.batches.fetching import IDLE, WHOLE_BATCH, Fetcher
 from devloader.engine.batches.indices import Rows
 from devloader.engine.batches.packing import Packed, pack
@@ -59,7 +60,8 @@ class Port:
                 return create_theirs(kind, dataset, batched, collate, drop_last)
             theirs = create_theirs(kind, dataset, batched, collate_fn, drop_last)
             if not hasattr(self, "_collator"):  # after worker_init_fn, which may register functions of its own
-                self._collator = Collator(self._workspace.allocate, True, self._workspace.slot)
+                space = self._workspace
+                self._collator = Collator(space.allocate, True, space.slot, EarlyStacks(space.place))
                 # So that a collate_fn which calls default_collate also writes to the block.
                 torch_collate.default_collate_fn_map.update(self._collator.functions)
             self._fetcher = Fetcher(theirs, self._collator, self._status, self._workspace.collating)

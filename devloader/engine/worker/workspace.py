@@ -55,9 +55,12 @@ class Workspace:
             self._collating_thread = None
 
     def allocate(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-        nbytes = size_of(shape, dtype)
-        if nbytes < _PLACE_FROM or self._collating_thread != threading.get_ident():
+        if size_of(shape, dtype) < _PLACE_FROM or self._collating_thread != threading.get_ident():
             return torch.empty(shape, dtype=dtype, device=CPU)
+        return self.place(shape, dtype)
+
+    def place(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        nbytes = size_of(shape, dtype)
         start = self.reserve(nbytes)
         tensor = tensor_over(self._grown().at(start), nbytes, dtype, shape, contiguous_strides(shape))
         reference = StorageWeakRef(tensor.untyped_storage())
