@@ -19,7 +19,7 @@ BATCHES = 16
 
 def sample(i):
     image, mask = torch.full((LARGE,), float(i)), torch.full((LARGE,), i, dtype=torch.int16)
-    return {"image": image, "mask": mask, "label": i}
+    return {"image": image, "mask": mask, "label": i, "boxes": torch.full((100,), float(i))}
 
 
 def holds(values, number):
@@ -77,9 +77,19 @@ WAYS = {
 @pytest.mark.parametrize("way", WAYS)
 @pytest.mark.parametrize("every", [1, 9], ids=["all", "few"])
 def test_kept_as(loader, way, every):
-    kept = {i: WAYS[way](batch["image"]) for i, batch in enumerate(loader) if i % every == 0}
+    kept = [
+        (i, field, WAYS[way](batch[field]))
+        for i, batch in enumerate(loader)
+        for field in ("image", "boxes")
+        if i % every == 0
+    ]
     churn(loader)
-    assert [i for i, values in kept.items() if not holds(values, i)] == []
+    assert [(i, field) for i, field, values in kept if not holds(values, i)] == []
+
+
+def test_small_tensors_are_aligned_as_torchs_are():
+    [batch] = DataLoader(Made(lambda i: [torch.ones(size) for size in range(1, 2000, 37)], 1), None, num_workers=1)
+    assert {tensor.data_ptr() % 64 for tensor in batch} == {0}
 
 
 def test_kept_by_autograd_alone(loader):

@@ -64,7 +64,9 @@ def tensor_on(
     return torch.empty(0, dtype=dtype, device=CPU).set_(storage, offset, shape, strides)
 
 
-def tensor_over(buffer: Any, nbytes: int, dtype: torch.dtype, shape: Sequence[int], strides: Sequence[int]) -> Tensor:
-    """A tensor on the first `nbytes` of `buffer`. Its storage is its own, and keeps the buffer."""
-    tensor = torch.frombuffer(buffer, dtype=dtype, count=nbytes // _item_size(dtype))
+def tensor_over(
+    buffer: Any, nbytes: int, dtype: torch.dtype, shape: Sequence[int], strides: Sequence[int], start: int = 0
+) -> Tensor:
+    """A tensor on `nbytes` of `buffer`. Its storage is its own, and keeps the buffer."""
+    tensor = torch.frombuffer(buffer, dtype=dtype, count=nbytes // _item_size(dtype), offset=start)
     return tensor if strides == (1,) else tensor.as_strided_(shape, strides)

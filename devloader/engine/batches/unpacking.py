@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import math
 import pickle
 from collections.abc import Sequence
@@ -14,6 +13,7 @@ from torch import Tensor
 from devloader.engine.batches.packing import Packed, unpacking
 from devloader.engine.batches.placing import ARRAY, TENSOR, VIEW
 from devloader.engine.batches.tensors import CPU, DTYPES, tensor_on, tensor_over
+from devloader.engine.memory.heap import Chunk
 from devloader.engine.memory.system import Mapping, Memory
 from devloader.engine.memory.views import Views
 
@@ -25,6 +25,8 @@ _MOST_MAPPINGS = 20_000
 
 class Unpacker:
     """Makes large leaves as views of the block, and lists those in `views`. Each leaf has a storage of its own."""
+
+    _chunk: Chunk | None = None
 
     def __init__(self, mapping: Mapping | None) -> None:
         if mapping is not None:  # a batch without bytes has no block
@@ -59,9 +61,13 @@ class Unpacker:
     ) -> Tensor:
         if nbytes >= self.view_from:
             return self._view(start, nbytes, dtype, shape, strides)
-        tensor = torch.empty_strided(shape, strides, dtype=dtype, device=CPU)
-        if nbytes:
-            ctypes.memmove(tensor.data_ptr(), self.mapping.address + start, nbytes)
+        if not nbytes:
+            return torch.empty_strided(shape, strides, dtype=dtype, device=CPU)
+        chunk, source = self._chunk, self.mapping.address + start
+        while chunk is None or (offset := chunk.copy_in(source, nbytes)) is None:
+            chunk = self._chunk = Chunk(nbytes)
+        tensor = tensor_over(chunk, nbytes, dtype, shape, strides, offset)
+        chunk.storages.append(tensor.untyped_storage()._weak_ref())
         return tensor
 
     def _view(

@@ -12,7 +12,7 @@ import sys
 import threading
 import weakref
 
-from devloader.engine.memory import retirement
+from devloader.engine.memory import heap, retirement
 from devloader.engine.memory.block import Block
 from devloader.engine.memory.system import on_fork
 from devloader.engine.memory.views import Views
@@ -73,7 +73,7 @@ class Arena:
         held, self._held = self._held, []
         surplus = len(held) - 2 * len(self._users) - _SPARE_HELD
         for block, views in held:
-            if views.all_expired():
+            if views.storages.all_expired():
                 self.take_back(block)
             elif surplus > 0:
                 retirement.retire(block, views)
@@ -100,6 +100,7 @@ class Arena:
                 while self._free:
                     self._free.pop().close()
                 retirement.release_moved()
+                heap.release_abandoned()
 
 
 def workers_gone(crew: object) -> None:
