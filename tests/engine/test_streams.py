@@ -11,7 +11,8 @@ from torch.overrides import TorchFunctionMode
 
 from devloader import DataLoader, simulate
 from tests.engine.cards import Paced, both_routes, extremes, numbered, one_card, runtime_of, second_card, simulated
-from tests.engine.oracle import LARGE, Made, with_and_without_workers
+from tests.engine.containers import Holder
+from tests.engine.oracle import LARGE, Made, unchanged, with_and_without_workers
 from tests.engine.shared_memory import meter
 
 real_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a real CUDA card")
@@ -233,6 +234,34 @@ def test_next_batch_is_begun_without_advancing_the_sampler(device, options):
         next(iterator)
     assert len(begun) == 4  # two fields of two batches
     assert [len(drawn) for _ in itertools.islice(iterator, 3)] == [5, 6, 7]
+
+
+@both_routes
+@pytest.mark.parametrize("in_order", [True, False])
+@pytest.mark.parametrize("wrap", [unchanged, lambda image: Holder(image=image)], ids=["plain", "in an object"])
+def test_next_batch_is_sent_to_the_card_before_this_step(device, wrap, in_order):
+    dataset, sent = Paced(Made(lambda i: wrap(torch.full((LARGE,), float(i))), 8)), []
+    iterator = iter(DataLoader(dataset, None, num_workers=1, prefetch_factor=8, in_order=in_order, device=device))
+    dataset.wait_until_sent(6)
+    with Driver(lambda name, args, kwargs: name == "to" and sent.append(int(args[0][0]))):
+        for step in range(5):
+            next(iterator)
+            assert step == 0 or sent == list(range(step + 2))
+            iterator._delivery._copier.close()  # waits for the copies into pinned memory, as a long step would
+
+
+@both_routes
+def test_card_that_is_full_ahead_of_time_loses_no_batch(device):
+    def refuse(name, args, kwargs):
+        if name == "to" and args[0].item() == 1:
+            raise torch.cuda.OutOfMemoryError("CUDA out of memory")
+
+    dataset = Paced(Made(lambda i: Holder(label=torch.tensor(i)), 4))
+    iterator = iter(DataLoader(dataset, None, num_workers=1, prefetch_factor=4, device=device))
+    dataset.wait_until_sent(2)
+    with Driver(refuse):
+        next(iterator)
+    assert [batch.label.item() for batch in iterator] == [1, 2, 3]
 
 
 class Refusing:

@@ -32,6 +32,10 @@ class Delivery:
     def begin_reply(self, reply: Reply) -> Finish:
         return self.begin(reply.unpack())
 
+    def advance(self) -> bool:
+        """Take the batches begun so far to their next stage, without waiting. True if one more is worth beginning."""
+        return False
+
     def close(self) -> None:
         """Wait for copies under way, and let go of all they use."""
 

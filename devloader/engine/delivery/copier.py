@@ -80,6 +80,9 @@ class Copies:
             return tensor
         return self._copier.copy(tensor, self._pending)
 
+    def are_done(self) -> bool:
+        return all(piece.done() for piece in self._pending)
+
     def wait(self) -> None:
         while self._pending:
             self._pending.pop().result()

@@ -19,7 +19,7 @@ from devloader.engine.batches.tensors import is_dense, is_plain, tensor_over
 from devloader.engine.batches.unpacking import Unpacker
 from devloader.engine.delivery.base import Delivery, Finish
 from devloader.engine.delivery.containers import map_tensors
-from devloader.engine.delivery.copier import Copier
+from devloader.engine.delivery.copier import Copier, Copies
 from devloader.engine.memory.system import Mapping
 from devloader.engine.transport.reply import Reply
 from devloader.vendors import Card
@@ -60,6 +60,7 @@ class DeviceDelivery(BlockingDeviceDelivery):
         self._side = _side_stream(card.driver, card.runtime.Stream, card.device)
         self._copier = Copier(card)
         self._registers = True
+        self._unsent: collections.deque[_Staged] = collections.deque()
         self._copying: collections.deque[tuple[Any, Reply]] = collections.deque()  # each block until its event passes
 
     def allocator(self) -> Allocate:
@@ -93,35 +94,43 @@ class DeviceDelivery(BlockingDeviceDelivery):
         return finish
 
     def begin(self, batch: Any) -> Finish:
-        copies = self._copier.start()
-        pinned: dict[int, tuple[Tensor, Tensor]] = {}  # with the original, which keeps its id from being reused
-
-        def pin(tensor: Tensor) -> Tensor:
-            if is_plain(tensor) and is_dense(tensor):
-                pinned[id(tensor)] = (tensor, copies.pinned(tensor))
-            return tensor
-
+        staged = _Staged(self._copier.start())
         with self._card.current():
-            map_tensors(batch, pin, hook="to", delegate=lambda value: value)
+            map_tensors(batch, staged.pin, hook="to", delegate=lambda value: value)
+        self._unsent.append(staged)
 
         def finish() -> Any:
-            device = self._card.device
-            copies.wait()
-            with self._card.current(), self._runtime.stream(self._side):
-                moved = {key: twin.to(device, non_blocking=True) for key, (_, twin) in pinned.items()}
-                event = self._runtime.Event()
-                event.record(self._side)
+            if staged in self._unsent:
+                self._unsent.remove(staged)
+            event, moved = staged.sent or self._send(staged)
             self._hand_over(event, list(moved.values()))
 
             def move(tensor: Tensor) -> Tensor:
-                return moved.pop(id(tensor)) if id(tensor) in moved else tensor.to(device)
+                return moved.pop(id(tensor)) if id(tensor) in moved else tensor.to(self._card.device)
 
             return map_tensors(batch, move, hook="to", delegate=self._move_itself)
 
         return finish
 
+    def advance(self) -> bool:
+        has_two_stages = bool(self._unsent)
+        while self._unsent and self._unsent[0].copies.are_done():
+            staged = self._unsent.popleft()
+            with suppress(Exception):  # it is tried again at its turn
+                staged.sent = self._send(staged)
+        return has_two_stages
+
+    def _send(self, staged: _Staged) -> tuple[Any, dict[int, Tensor]]:
+        staged.copies.wait()
+        with self._card.current(), self._runtime.stream(self._side):
+            moved = {key: twin.to(self._card.device, non_blocking=True) for key, (_, twin) in staged.pinned.items()}
+            event = self._runtime.Event()
+            event.record(self._side)
+        return event, moved
+
     def close(self) -> None:
         self._copier.close()
+        self._unsent.clear()
         if self._copying:
             with suppress(RuntimeError), self._card.current():  # the user's own calls report a driver that has failed
                 while self._copying:
@@ -140,6 +149,20 @@ class DeviceDelivery(BlockingDeviceDelivery):
         event.synchronize()
         self._copying.popleft()
         reply.release()
+
+
+class _Staged:
+    """A batch on its way through pinned memory."""
+
+    def __init__(self, copies: Copies) -> None:
+        self.copies = copies
+        self.pinned: dict[int, tuple[Tensor, Tensor]] = {}  # with the original, which keeps its id from being reused
+        self.sent: tuple[Any, dict[int, Tensor]] | None = None  # the event to wait for, and the tensors on the card
+
+    def pin(self, tensor: Tensor) -> Tensor:
+        if is_plain(tensor) and is_dense(tensor):
+            self.pinned[id(tensor)] = (tensor, self.copies.pinned(tensor))
+        return tensor
 
 
 class _DeviceUnpacker(Unpacker):

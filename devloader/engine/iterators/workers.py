@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import multiprocessing.util
 from contextlib import nullcontext, suppress
@@ -134,20 +135,25 @@ class WorkerIterator(Iterator, _MultiProcessingDataLoaderIter):
                 reply.error = error
 
     def _look_ahead(self) -> None:
-        """Begin on the next batch if it is here. The sampler is not advanced, and nothing is raised before its turn."""
+        """Begin on the next batches that are here. No index is drawn, and nothing is raised before its turn."""
+        # The next call may come from outside this no_grad or inference mode. This turns both off.
+        with nullcontext() if torch.is_grad_enabled() else torch.inference_mode(False):
+            if self._begin_ahead(0) and self._delivery.advance():
+                self._begin_ahead(1)
+
+    def _begin_ahead(self, place: int) -> bool:
         crew = self._crew
-        if self._rcvd_idx not in crew.arrived:
+        if self._rcvd_idx + place not in crew.arrived:
             crew.collect()
         if getattr(self, "_in_order", True):
-            upcoming = crew.arrived.get(self._rcvd_idx)
+            upcoming = crew.arrived.get(self._rcvd_idx + place)
         else:
-            upcoming = next(iter(crew.arrived.values()), None)
+            upcoming = next(itertools.islice(crew.arrived.values(), place, None), None)
         if upcoming is not None:
-            # The next call may come from outside this no_grad or inference mode. This turns both off.
-            with nullcontext() if torch.is_grad_enabled() else torch.inference_mode(False):
-                self._begin(upcoming)
+            self._begin(upcoming)
             if upcoming.error is not None and upcoming.error.__traceback__ is not None:
                 blame.postpone(upcoming.error)
+        return upcoming is not None
 
     def _start_waiting(self, now: float) -> None:
         self._asked = now
