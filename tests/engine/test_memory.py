@@ -1,12 +1,16 @@
 """Shared memory stays flat, follows what is kept, and goes with the last loader."""
 
+import gc
 import itertools
 import os
+import tracemalloc
+from pathlib import Path
 
 import pytest
 import torch
 
 from devloader import DataLoader
+from devloader.engine.memory import huge_pages
 from devloader.engine.memory.arena import Arena
 from devloader.engine.memory.block import Block
 from tests.engine.oracle import Made, outcomes
@@ -141,3 +145,44 @@ def test_blocks_may_come_back_while_one_is_being_chosen():
     for block in blocks[:2]:
         pool.take_back(block)
     assert {pool.lend(Wanted(MB)) for _ in blocks} == set(blocks)
+
+
+def huge_bytes_under(tensor):
+    address, inside = tensor.data_ptr(), False
+    for line in Path("/proc/self/smaps").read_text().splitlines():
+        name, value, *_ = line.split()
+        if not name.endswith(":"):
+            start, end = (int(bound, 16) for bound in name.split("-"))
+            inside = start <= address < end
+        elif inside and name == "ShmemPmdMapped:":
+            return int(value) << 10
+    return 0
+
+
+def test_large_batch_is_mapped_in_huge_pages():
+    refusals = Made(lambda i: (torch.ones(17 * MB, dtype=torch.uint8), None) if i == 0 else huge_pages._worth_asking, 2)
+    (tensor, _), granted = DataLoader(refusals, batch_size=None, num_workers=1)
+    if not granted:
+        pytest.skip("the kernel gave no huge pages")
+    assert tensor.min() == 1
+    assert huge_bytes_under(tensor) >= 8 * MB  # a block from the pool may have begun with small pages
+
+
+def test_kept_batch_costs_one_mapping():
+    def mappings():
+        return Path("/proc/self/maps").read_text().count("/memfd:devloader")
+
+    gc.collect()
+    before = mappings()
+    kept = list(DataLoader(Made(lambda i: sample(i)[0], 20), num_workers=1))
+    assert mappings() - before <= len(kept)
+
+
+def test_small_tensors_that_were_shared_give_their_bytes_back():
+    tracemalloc.start()
+    try:
+        for batch in DataLoader(Made(lambda i: torch.ones(15_000), 100), num_workers=1):
+            batch.share_memory_()
+        assert tracemalloc.get_traced_memory()[1] < 2 * MB
+    finally:
+        tracemalloc.stop()

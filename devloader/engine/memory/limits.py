@@ -14,12 +14,15 @@ def fits_in_dev_shm(nbytes: int) -> bool:
         return False
 
 
-def explain_limit(error: OSError, wanted: str) -> OSError:
-    remedy = {
+def remedy_for(error: OSError) -> str:
+    return {
         errno.EMFILE: "Raise the limit on open files (ulimit -n), or lower num_workers or prefetch_factor.",
         errno.EFBIG: "Raise the limit on file size (ulimit -f), which applies to shared memory, or lower batch_size.",
     }.get(error.errno or 0, "Raise the job's memory or address-space limit (ulimit -v), or lower batch_size.")
-    return OSError(error.errno, f"{error.strerror}: {wanted}. {remedy}")
+
+
+def explain_limit(error: OSError, wanted: str) -> OSError:
+    return OSError(error.errno, f"{error.strerror}: {wanted}. {remedy_for(error)}")
 
 
 def explain_no_memory(error: OSError, nbytes: int) -> OSError:

@@ -85,12 +85,8 @@ class Mapping:
     def __init__(self, file: Descriptor, size: int) -> None:
         self.size = size
         with HeldInterrupt():
-            room = size + HUGE_PAGE if size >= HUGE_PAGE else size
-            self.address = self._map(file, 0, 0, room, mmap.MAP_SHARED)
-            weakref.finalize(self, libc().munmap, self.address, room).atexit = False
-            if room > size:  # huge pages are mapped whole only at a multiple of their size
-                self.address = whole_pages(self.address, HUGE_PAGE)
-                self._map(file, self.address, 0, size, mmap.MAP_SHARED | _MAP_FIXED)
+            self.address = self._map_aligned(file, size)
+            weakref.finalize(self, libc().munmap, self.address, size).atexit = False
         self.alive.add(self)
 
     def at(self, start: int) -> Any:
@@ -106,6 +102,16 @@ class Mapping:
     def make_private(self, file: Descriptor) -> None:
         """Copy on write from now on, at the same address."""
         self._map(file, self.address, 0, self.size, mmap.MAP_PRIVATE | _MAP_FIXED)
+
+    def _map_aligned(self, file: Descriptor, size: int) -> int:
+        """Huge pages are mapped whole only at a multiple of their size."""
+        if size < HUGE_PAGE:
+            return self._map(file, 0, 0, size, mmap.MAP_SHARED)
+        room = self._map(file, 0, 0, size + HUGE_PAGE, mmap.MAP_SHARED)
+        address = whole_pages(room, HUGE_PAGE)
+        libc().munmap(room, address - room)
+        libc().munmap(address + size, room + HUGE_PAGE - address)
+        return self._map(file, address, 0, size, mmap.MAP_SHARED | _MAP_FIXED)
 
     @staticmethod
     def _map(file: Descriptor, address: int, offset: int, size: int, flags: int) -> int:

@@ -29,7 +29,7 @@ from devloader.engine.interrupts import HeldInterrupt
 from devloader.engine.memory import retirement
 from devloader.engine.memory.arena import UNKNOWN_BYTES, Arena, workers_gone
 from devloader.engine.memory.block import Block
-from devloader.engine.memory.limits import explain_limit, explain_no_memory
+from devloader.engine.memory.limits import explain_limit, explain_no_memory, remedy_for
 from devloader.engine.memory.system import Descriptor, on_fork
 from devloader.engine.transport import channel, protocol
 from devloader.engine.transport.link import Link
@@ -202,8 +202,7 @@ class Crew:
             self._lose(link)
             return
         except OSError as error:
-            remedy = "Raise the limit on open files (ulimit -n) or on memory, or lower num_workers or prefetch_factor."
-            self._lose(link, f"sent a batch that could not be received: {error.strerror}. {remedy}")
+            self._lose(link, f"sent a batch that could not be received: {error.strerror}. {remedy_for(error)}")
             return
         link.sent_files = bool(files)
         if message[0] == protocol.BATCH:
