@@ -1,6 +1,6 @@
 """Watches a whole run, stores what it saw as a report, and compares reports. Imports no torch."""
 
-from devloader.reports.observing import observe_run
+from devloader.reports.observing import UnseenEnding, observe_run
 from devloader.reports.run import Run
 
-__all__ = ["Run", "observe_run"]
+__all__ = ["Run", "UnseenEnding", "observe_run"]

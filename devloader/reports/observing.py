@@ -24,6 +24,10 @@ from devloader.reports.watchdog import Watchdog
 _SAVING_SHARE = 0.002
 
 
+class UnseenEnding(BaseException):
+    """Stands for the end of a program whose exit status is not known."""
+
+
 @contextlib.contextmanager
 def observe_run(report_path: Path | None, *, rank: int | None = None) -> Iterator[Run]:
     """Explain stuck steps and, given a path, keep a report there. Without `rank`, it is the launcher's, if any."""
@@ -58,6 +62,8 @@ def _launchers_rank() -> int | None:
 def _outcome(error: BaseException | None) -> tuple[str, str | None]:
     if error is None or (isinstance(error, SystemExit) and error.code in (None, 0)):
         return "completed", None
+    if isinstance(error, UnseenEnding):
+        return "ended", None
     if isinstance(error, KeyboardInterrupt):
         return "interrupted", None
     return "failed", type(error).__name__  # Not the message, which may quote data.

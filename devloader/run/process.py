@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 from devloader import settings
-from devloader.reports import observe_run
+from devloader.reports import UnseenEnding, observe_run
 from devloader.run.hooks import after_importing_torch, wrap
 from devloader.run.script import watch_own_script
 from devloader.run.steps import exit_now, watch_steps
@@ -49,7 +49,7 @@ class Process:
         self._run: Run | None = None
         self._observing = ExitStack()
         self._inherited: list[ExitStack] = []
-        self._ending: BaseException | None = None
+        self._ending: BaseException | None = UnseenEnding()
         self._installed = False
 
     def start(self, plan: Plan) -> None:
@@ -70,7 +70,7 @@ class Process:
         report = None if self.plan.report is None else Path(self.plan.report)
         self._run = self._observing.enter_context(observe_run(report, rank=rank))
 
-    def ends_with(self, error: BaseException) -> None:
+    def ends_with(self, error: BaseException | None) -> None:
         """Keep it for the exit handler, which the interpreter tells nothing of a SystemExit."""
         self._ending = error
 
@@ -113,12 +113,7 @@ class Process:
         if self._run is not None or torch.utils.data.get_worker_info() is not None:
             return
         self.observe(rank if rank >= 0 else _rank_of_this_process())
-        wrap(sys, "exit", self._exiting)
-        atexit.register(lambda: self.finish(getattr(sys, "last_value", self._ending)))
-
-    def _exiting(self, _: object, status: Any = None, /) -> NoReturn:
-        self._ending = SystemExit(status)  # for `python -c`, which `watch_own_script` cannot see
-        raise self._ending
+        atexit.register(lambda: self.finish(self._ending))
 
     def _running_child(self, bootstrap: Callable[..., int], /, *args: Any, **kwargs: Any) -> int:
         # A child of multiprocessing may end without running exit handlers.
@@ -166,9 +161,9 @@ PROCESS = Process()
 
 
 def start_in_child(steps: int | None, report: str | None, stops: str) -> None:
+    PROCESS.start(Plan(steps, report, stops))
     if report is not None:
         watch_own_script(PROCESS.ends_with)
-    PROCESS.start(Plan(steps, report, stops))
 
 
 def say(message: str) -> None:

@@ -11,7 +11,7 @@ import runpy
 import sys
 from collections.abc import Callable
 from importlib.machinery import FileFinder, SourceFileLoader
-from types import ModuleType, TracebackType
+from types import FrameType, ModuleType, TracebackType
 from typing import NamedTuple
 
 
@@ -55,13 +55,22 @@ class Script(NamedTuple):
             raise
 
 
-def watch_own_script(ended: Callable[[BaseException], None]) -> None:
-    """In an interpreter that is still starting: call back with whatever its script or module raises."""
-    original = vars(runpy)["_run_module_as_main"]
+def watch_own_script(ended: Callable[[BaseException | None], None]) -> None:
+    """In an interpreter that is still starting: call back with whatever its program raises, or None if it returns."""
     target = sys.argv[0]
+    if sys.flags.inspect or (target in ("", "-") and os.isatty(0)):
+        return  # whatever is typed at the prompt decides how it ends
+    if target in ("-c", "", "-") or target.endswith(".pyc"):
+        _watch_code(ended)
+    else:
+        _watch_source(target, ended)
+
+
+def _watch_source(target: str, ended: Callable[[BaseException | None], None]) -> None:
+    original = vars(runpy)["_run_module_as_main"]
     # The interpreter leaves modules to runpy, and also any path for which it knows an importer.
     path = os.path.join(os.getcwd(), target)
-    if target not in ("-c", "-m") and not target.endswith(".pyc") and os.path.isfile(path):
+    if target != "-m" and os.path.isfile(path):
         sys.path_importer_cache[path] = FileFinder(path)
 
     def run(module: str, alter_argv: bool = True) -> None:
@@ -72,8 +81,28 @@ def watch_own_script(ended: Callable[[BaseException], None]) -> None:
         except BaseException as error:
             ended(error)
             raise
+        ended(None)
 
     vars(runpy)["_run_module_as_main"] = run
+
+
+def _watch_code(ended: Callable[[BaseException | None], None]) -> None:
+    """The interpreter runs this code without runpy, so take it over just as its frame begins."""
+
+    def run(frame: FrameType, event: str, _: object) -> None:
+        if frame.f_back is not None or frame.f_globals is not vars(sys.modules["__main__"]):
+            return
+        sys.setprofile(None)
+        try:
+            sys.call_tracing(exec, (frame.f_code, frame.f_globals))  # so that debuggers and profilers still work
+        except BaseException as error:
+            _report_only(error, error.__traceback__ and error.__traceback__.tb_next)
+            ended(error)
+            raise
+        ended(None)
+        raise SystemExit  # or the frame would run it again
+
+    sys.setprofile(run)
 
 
 def add_script_arguments(parser: argparse.ArgumentParser) -> None:

@@ -18,6 +18,7 @@ assert sys.modules["__mp_main__"] is __main__
 print(__name__, __file__, __package__, __spec__ and __spec__.name, __doc__, type(__loader__).__name__)
 print(sys.argv, sys.path[0], vars(__main__) is globals(), sorted(globals()), "torch" in sys.modules)
 """
+PARENT = "import subprocess, sys\nprint(subprocess.run([sys.executable, *sys.argv[1:]], stderr=1).returncode)"
 
 
 def both(tmp_path, *words):
@@ -112,9 +113,21 @@ def test_a_script_that_ends_before_its_steps_is_said_to(tmp_path):
 @pytest.mark.parametrize("target", ["train.py", "./train.py", "-m train"])
 def test_a_child_that_is_watched_for_its_report_cannot_tell(tmp_path, target):
     (tmp_path / "train.py").write_text(SELF_PORTRAIT.replace("__file__", "__file__.replace('/./', '/')") + "1 / 0")
-    (tmp_path / "parent.py").write_text(
-        "import subprocess, sys\nprint(subprocess.run([sys.executable, *sys.argv[1:]], stderr=1).returncode)"
-    )
+    (tmp_path / "parent.py").write_text(PARENT)
     words = ("parent.py", *target.split(), "-x")
     ours = python("-m", "devloader", "run", "--report", "r.json", *words, cwd=tmp_path)
     assert ours.stdout == python(*words, cwd=tmp_path).stdout.replace("/./", "/")
+
+
+@pytest.mark.parametrize("ending", ["pass", "1 / 0", "raise SystemExit('why')", "raise KeyboardInterrupt"])
+def test_nor_can_one_that_is_given_as_a_command(tmp_path, ending):
+    code = (
+        "import sys\n"
+        "print(sys.argv, sys.path[0], sorted(globals()), sys.getprofile(), flush=True)\n"
+        "sys.settrace(lambda frame, *_: print(frame.f_code.co_name, flush=True))\n"
+        f"(lambda: sys.settrace(None))()\n{ending}"
+    )
+    (tmp_path / "parent.py").write_text(PARENT)
+    words = ("parent.py", "-c", code, "-x")
+    ours = python("-m", "devloader", "run", "--report", "r.json", *words, cwd=tmp_path)
+    assert ours.stdout == python(*words, cwd=tmp_path).stdout

@@ -1,4 +1,5 @@
 import json
+import py_compile
 from pathlib import Path
 
 import pytest
@@ -102,12 +103,50 @@ def test_a_rank_that_crashes(tmp_path):
     assert reports(tmp_path) == {"r.json": ("failed", 0, 0), "r.rank0.json": ("failed", 0, 1)}
 
 
-def test_a_launched_rank_that_raises_system_exit(tmp_path):
-    (tmp_path / "rank.py").write_text("import torch\niter(torch.utils.data.DataLoader([1]))\nraise SystemExit(3)")
-    (tmp_path / "train.py").write_text("import subprocess, sys\nprint(subprocess.call([sys.executable, 'rank.py']))")
-    result = python(*RUN, "--report", "r.json", "train.py", cwd=tmp_path)
-    assert result.stdout == "3\n", result.stderr
-    assert reports(tmp_path)["r.rank0.json"][0] == "failed"
+# Each child ends in its own way, so that one import of torch serves them all.
+ENDINGS = """
+import os, sys, torch
+for rank, ending in enumerate(sys.argv[1:]):
+    if not os.fork():
+        os.environ["RANK"] = str(rank)
+        iter(torch.utils.data.DataLoader([1]))
+        exec(ending)
+        break
+    print(os.waitstatus_to_exitcode(os.wait()[1]), flush=True)
+"""
+LAUNCHER = "import subprocess, sys\nsubprocess.run([sys.executable, *sys.argv[1:]], stdin=open('rank.py'))"
+
+
+def launch(folder, *words):
+    (folder / "train.py").write_text(LAUNCHER)
+    return python(*RUN, "--report", "r.json", "train.py", *words, cwd=folder)
+
+
+@pytest.mark.parametrize(
+    "way",
+    [["-c", ENDINGS], ["rank.py"], pytest.param(["-"], marks=slow), pytest.param(["rank.pyc"], marks=slow)],
+    ids=["command", "file", "stdin", "compiled"],
+)
+def test_a_launched_ranks_outcome_agrees_with_its_exit_status(tmp_path, way):
+    statuses = {
+        "raise SystemExit(1)": 1,
+        "raise SystemExit(0)": 0,
+        "try: sys.exit(0)\nfinally: exit(3)": 3,
+        "try: sys.exit(2)\nexcept SystemExit: pass": 0,
+    }
+    (tmp_path / "rank.py").write_text(ENDINGS)
+    py_compile.compile(tmp_path / "rank.py", tmp_path / "rank.pyc")
+    result = launch(tmp_path, *way, *statuses)
+    assert list(map(int, result.stdout.split())) == list(statuses.values()), result.stderr
+    outcomes = [reports(tmp_path)[f"r.rank{rank}.json"][0] for rank in range(len(statuses))]
+    assert outcomes == ["failed" if status else "completed" for status in statuses.values()]
+
+
+@slow
+def test_a_rank_that_ends_at_the_prompt_is_not_called_completed(tmp_path):
+    (tmp_path / "rank.py").write_text("raise SystemExit(1)\n")
+    launch(tmp_path, "-i", "-c", "import torch; iter(torch.utils.data.DataLoader([1]))")
+    assert reports(tmp_path)["r.rank0.json"][0] == "ended"
 
 
 @slow
