@@ -13,7 +13,7 @@ import torch.utils.checkpoint
 from torch.utils._device import DeviceContext
 
 from devloader.simulator import autograd, mode, rules, streams, transfers
-from devloader.simulator.device import TorchDevice, parse
+from devloader.simulator.device import CPU, TorchDevice, parse
 from devloader.simulator.host import Host
 from devloader.simulator.operations import tensors_in
 from devloader.simulator.patches import Patches, impostor
@@ -58,15 +58,15 @@ def install(host: Host, patches: Patches) -> None:
 
 def _intercept_the_unseen(host: Host, patches: Patches) -> None:
     def record_stream(tensor: torch.Tensor, stream: streams.Stream) -> None:
+        if not isinstance(stream, streams.Stream):
+            raise TypeError(f"record_stream(): argument 's' must be torch.Stream, not {type(stream).__name__}")
         if host.memory.card_of(tensor) is None:
             raise NotImplementedError("Could not run 'aten::record_stream' with arguments from the 'CPU' backend.")
 
     patches.set(torch.Tensor, "record_stream", record_stream)
 
     def set_rng_state(original: Callable[..., None], new_state: torch.Tensor) -> None:
-        if host.memory.card_of(new_state) is not None:  # as after torch.load(map_location=card)
-            raise TypeError("RNG state must be a torch.ByteTensor")
-        original(new_state)
+        original(_checked_state(new_state))
 
     for module in (torch, torch.random):
         patches.wrap(module, "set_rng_state", set_rng_state)
@@ -119,16 +119,33 @@ def _follow_indexing(host: Host) -> object:
     return library
 
 
+def _checked_state(state: torch.Tensor) -> torch.Tensor:
+    """The state of any generator must be on the CPU, and after torch.load(map_location=card) it is not."""
+    if Host.current is not None and isinstance(state, torch.Tensor) and Host.current.memory.card_of(state) is not None:
+        raise TypeError("RNG state must be a torch.ByteTensor")
+    return state
+
+
 class _Generator(_TorchGenerator):
-    """A CPU generator that says it is on a card."""
+    """A CPU generator that may say it is on a card. torch's own class cannot be patched."""
 
     device: Any = None
 
+    def set_state(self, new_state: torch.Tensor) -> Any:
+        return super().set_state(_checked_state(new_state))
+
+    def clone_state(self) -> Any:
+        return _generator(self.device).set_state(self.get_state())
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        make, _, state = super().__reduce__()  # type: ignore[str-unpack]
+        return make, (self.device,), state
+
 
 def _generator(device: Any = "cpu") -> Any:
-    if Host.current is None or Host.current.card(device) is None:
+    if Host.current is None:
         return _TorchGenerator(device)
-    generator = _Generator()
+    generator = _Generator(device if Host.current.card(device) is None else CPU)
     generator.device = torch.device(device)
     return generator
 

@@ -99,7 +99,7 @@ class Patches:
 
 
 def impostor(real: type, make: Callable[..., Any], also: type | None = None) -> type:
-    """A class to put in the place of `real`, whose constructor torch shows to no mode. Calling it calls `make`."""
+    """A class to put in `torch` in the place of `real`, whose constructor no mode sees. Calling it calls `make`."""
 
     class Impostor(type):
         def __call__(cls, *args: Any, **kwargs: Any) -> Any:
@@ -118,4 +118,4 @@ def impostor(real: type, make: Callable[..., Any], also: type | None = None) -> 
         def __hash__(cls) -> int:
             return hash(real)
 
-    return Impostor(real.__name__, (), {"__module__": real.__module__, "__qualname__": real.__qualname__})
+    return Impostor(real.__name__, (), {"__module__": "torch"})  # where pickle looks for it

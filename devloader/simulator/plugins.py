@@ -90,8 +90,8 @@ def _legacy_type(vendor: str, name: str) -> type:
     on_cpu = getattr(torch, name)
 
     class LegacyType(type):
-        def __call__(cls, *args: Any, device: object = None) -> Any:
-            return on_cpu(*args).to(vendor if device is None else device)
+        def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+            return torch.empty(0, dtype=on_cpu.dtype, device=vendor).new(*args, **kwargs)
 
         def __instancecheck__(cls, instance: object) -> bool:
             return isinstance(instance, torch.Tensor) and instance.type() == f"torch.{vendor}.{name}"

@@ -126,6 +126,22 @@ def _pack(call: Call) -> Any:
     return data, sizes
 
 
+def _tensor_split(call: Call) -> Any:
+    points = call.argument(1, "tensor_indices_or_sections")
+    if isinstance(points, torch.Tensor) and (card := call.host.memory.card_of(points)) is not None:
+        raise RuntimeError(
+            f"tensor_split expected tensor_indices_or_sections to be on cpu, but it's on {call.host.device(card)}"
+        )
+    return transfers.like_first(call)
+
+
+def _python_loop(call: Call) -> Any:
+    """`apply_` and its like, which hand each element to a Python function."""
+    if first_card(map(call.host.memory.card_of, call.tensors())) is not None:
+        raise TypeError(f"{call.name} is only implemented on CPU tensors")
+    return run_on(call, None)
+
+
 def _each(call: Call) -> Any:
     """The `_foreach` and fused operations, where only the tensors at one position need agree."""
     lists = [arg for arg in call.args if isinstance(arg, (list, tuple)) and arg and isinstance(arg[0], torch.Tensor)]
@@ -190,6 +206,7 @@ _RULES = _table({
     "cpu": transfers.cpu,
     "type": transfers.legacy_type,
     "type_as": transfers.type_as,
+    "new": transfers.legacy_new,
     "copy_": transfers.copy_,
     "pin_memory": transfers.pin_memory,
     "is_pinned": lambda call: call.host.memory.is_pinned(call.args[0]),
@@ -201,9 +218,11 @@ _RULES = _table({
 
     "__getitem__ __setitem__ index_put index_put_": _index,
     # Their other tensors only give sizes, or may be anywhere.
-    "view_as reshape_as expand_as resize_as_ view reshape expand repeat narrow split tensor_split fill_ "
-    "new new_empty new_zeros new_ones new_full new_tensor ctc_loss module_load __deepcopy__ "
+    "view_as reshape_as expand_as resize_as_ view reshape expand repeat narrow split fill_ "
+    "new_empty new_zeros new_ones new_full new_tensor ctc_loss module_load __deepcopy__ "
     "_nested_view_from_jagged": transfers.like_first,
+    "tensor_split": _tensor_split,
+    "apply_ map_ map2_": _python_loop,
     "lstm gru rnn_tanh rnn_relu": _recurrent,
     "_pack_padded_sequence _pad_packed_sequence": _pack,
 })  # fmt: skip

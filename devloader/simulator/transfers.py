@@ -67,6 +67,29 @@ def legacy_type(call: Call) -> Any:
     return move(host, tensor, None if stays else owner, dtype=getattr(torch, kind).dtype)
 
 
+def legacy_new(call: Call) -> Any:
+    """`Tensor.new`, which takes nothing of another type of device than its tensor's."""
+    host, data, device = call.host, call.argument(1, "data"), call.kwargs.get("device")
+    card = host.memory.card_of(call.args[0])
+    if device is not None and (host.card(device) is None) != (card is None):
+        raise RuntimeError(
+            f"legacy constructor expects device type: {host.device(card).type} "
+            f"but device type: {host.device(host.card(device)).type} was passed"
+        )
+    if isinstance(data, torch.Tensor) and ((found := host.memory.card_of(data)) is None) != (card is None):
+        raise TypeError(
+            f"expected TensorOptions(device={host.device(card).type}) (got TensorOptions(device={host.device(found)}))"
+        )
+    if torch.is_storage(data) and (found := host.memory.card_holding(data._cdata)) != card:
+        raise RuntimeError(
+            f'Attempted to set the storage of a tensor on device "{host.device(card)}" '
+            f'to a storage on different device "{host.device(found)}"'
+        )
+    if card is not None and hasattr(data, "__array_interface__") and len(call.args) == 2:
+        call.args = (call.args[0], data.copy())  # the CPU would share an array's memory
+    return create(call, card)
+
+
 def device_of(host: Host, tensor: torch.Tensor) -> Any:
     card = host.memory.card_of(tensor)
     return tensor.device if card is None else host.device(card)

@@ -168,6 +168,45 @@ def test_a_random_state_on_the_card(device):
     for module in (torch, runtime_of(device)):
         with pytest.raises(TypeError, match=r"RNG state must be a torch\.ByteTensor"):
             module.set_rng_state(module.get_rng_state().to(device))
+    for generator in (torch.Generator(), torch.Generator(device)):
+        assert generator.set_state(generator.get_state()) is generator
+        with pytest.raises(TypeError, match=r"RNG state must be a torch\.ByteTensor"):
+            generator.set_state(generator.get_state().to(device))
+
+
+CPU_ONLY = TypeError, "is only implemented on CPU tensors|expected torch.FloatTensor for"
+SPLIT_POINTS = RuntimeError, "tensor_split expected tensor_indices_or_sections to be on cpu"
+OTHER_TENSOR = TypeError, "expected TensorOptions"
+OTHER_DEVICE = RuntimeError, "legacy constructor expects device type"
+OTHER_STORAGE = RuntimeError, "Attempted to set the storage of a tensor on device"
+ON_THE_WRONG_DEVICE = {
+    "apply_": (lambda here, there: here.apply_(abs), *CPU_ONLY),
+    "map_": (lambda here, there: here.map_(here, max), *CPU_ONLY),
+    "map_-other": (lambda here, there: there.map_(here, max), *CPU_ONLY),
+    "map2_": (lambda here, there: here.map2_(here, here, max), *CPU_ONLY),
+    "split-points": (lambda here, there: here.tensor_split(here.long()), *SPLIT_POINTS),
+    "split-count": (lambda here, there: torch.tensor_split(there, here.long()[0]), *SPLIT_POINTS),
+    "new-from-cpu": (lambda here, there: here.new(there), *OTHER_TENSOR),
+    "new-from-card": (lambda here, there: there.new(here), *OTHER_TENSOR),
+    "new-on-cpu": (lambda here, there: here.new([1], device="cpu"), *OTHER_DEVICE),
+    "new-on-card": (lambda here, there: there.new(2, device=here.device), *OTHER_DEVICE),
+    "new-from-storage": (lambda here, there: here.new(there.untyped_storage()), *OTHER_STORAGE),
+    "type-from-cpu": (lambda here, there: runtime_of(here.device).FloatTensor(there), *OTHER_TENSOR),
+    "type-on-cpu": (lambda here, there: runtime_of(here.device).FloatTensor(2, device="cpu"), *OTHER_DEVICE),
+    "record-cpu": (
+        lambda here, there: there.record_stream(runtime_of(here.device).current_stream()),
+        NotImplementedError,
+        "Could not run 'aten::record_stream'",
+    ),
+    "record-no-stream": (lambda here, there: here.record_stream(here.device), TypeError, "must be torch.Stream"),
+}
+
+
+@on_two_vendors
+@pytest.mark.parametrize(("use", "error", "message"), ON_THE_WRONG_DEVICE.values(), ids=ON_THE_WRONG_DEVICE)
+def test_an_argument_that_must_be_on_one_kind_of_device(device, use, error, message):
+    with pytest.raises(error, match=message):
+        use(torch.ones(2, device=device), torch.ones(2))
 
 
 @on_simulators

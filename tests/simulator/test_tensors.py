@@ -46,6 +46,8 @@ ON_THE_CARD = {
     "like": lambda x: x.new_zeros(2) + torch.ones_like(x) + torch.ones_like(torch.ones(2), device=x.device),
     "from-data": lambda x: torch.tensor([1], device=x.device) + torch.asarray([1], device=x.device),
     "legacy": lambda x: runtime_of(x.device).FloatTensor([1, 2]),
+    "new": lambda x: x.new(x) + x.new([1, 2]) + x.new(2, device=x.device).zero_() + x.new(x.untyped_storage()),
+    "split": lambda x: x.tensor_split(torch.tensor([1]))[0] + x.tensor_split([x.long()[0]])[0],
     "generator": lambda x: torch.rand(2, device=x.device, generator=torch.Generator(x.device).manual_seed(1)),
     "default-generator": lambda x: x + runtime_of(x.device).default_generators[0].get_state()[0],
     "cpu-scalar": lambda x: torch.tensor(2.0) * x,
@@ -73,6 +75,7 @@ ON_THE_CPU = {
     "number-from-the-card": lambda x: nn.functional.one_hot(torch.tensor([0]), x.long()[0]),
     "padding-from-the-card": lambda x: nn.functional.pad(torch.ones(2), (0, x.long()[0])),
     "filled-from-the-card": lambda x: torch.zeros(2).fill_(x[0]),
+    "applied": lambda x: x.cpu().apply_(abs).map_(torch.ones(2), max),
     "copied-into": lambda x: torch.zeros(2).copy_(x),
     "shaped-like": lambda x: torch.ones(1).expand_as(x),
     "masked": lambda x: torch.ones(2)[torch.ones(2) > 0],
@@ -113,6 +116,15 @@ def test_a_device_is_a_torch_device(device):
 
 
 @on_two_vendors
+@needs_torch("2.4", "generators cannot be copied")
+def test_a_copy_of_a_generator_keeps_its_device_and_state(device):
+    for generator in (torch.Generator().manual_seed(1), torch.Generator(device).manual_seed(1)):
+        for other in (copy.deepcopy(generator), pickle.loads(pickle.dumps(generator)), generator.clone_state()):
+            assert other.device == generator.device
+            assert torch.equal(other.get_state(), generator.get_state())
+
+
+@on_two_vendors
 def test_moving_copies_and_staying_does_not(device):
     array = np.ones(2)
     source = torch.from_numpy(array)
@@ -120,6 +132,7 @@ def test_moving_copies_and_staying_does_not(device):
         assert moved.to(device) is moved
         moved.cpu().zero_()
         assert moved.add_(1).tolist() == [2, 2]
+    source.to(device).new(array).zero_()
     assert source.is_cpu
     assert array.tolist() == [1, 1]
 
