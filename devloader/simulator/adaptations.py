@@ -13,7 +13,7 @@ import torch.utils.checkpoint
 from torch.utils._device import DeviceContext
 
 from devloader.simulator import autograd, mode, rules, streams, transfers
-from devloader.simulator.device import CPU, TorchDevice, parse
+from devloader.simulator.device import CPU, TorchDevice, is_index, parse
 from devloader.simulator.host import Host
 from devloader.simulator.operations import tensors_in
 from devloader.simulator.patches import Patches, impostor
@@ -74,7 +74,7 @@ def _intercept_the_unseen(host: Host, patches: Patches) -> None:
         patches.set(module, "to_dlpack", mode.intercepted(module.to_dlpack, rules.exported))
     patches.set(torch, "Generator", impostor(_TorchGenerator, _generator))
     if torch.__version__ >= "2.4":
-        patches.set(torch, "Stream", impostor(torch.Stream, _generic(torch.Stream, streams.Stream), streams.Stream))
+        patches.set(torch, "Stream", impostor(torch.Stream, _generic(torch.Stream, _stream), streams.Stream))
         patches.set(torch, "Event", impostor(torch.Event, _generic(torch.Event, _event), streams.Event))
     patches.wrap(torch, "get_device_module", lambda original, device=None: original(device or host.vendor))
     patches.set(torch, "range", mode.intercepted(torch.range, transfers.factory))
@@ -148,6 +148,10 @@ def _generator(device: Any = "cpu") -> Any:
     generator = _Generator(device if Host.current.card(device) is None else CPU)
     generator.device = torch.device(device)
     return generator
+
+
+def _stream(device: Any = None, priority: int = 0) -> streams.Stream:
+    return streams.Stream(int(device) if is_index(device) else device, priority)
 
 
 def _event(device: object = None, **options: bool) -> streams.Event:

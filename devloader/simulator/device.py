@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable
+from numbers import Integral
 from typing import Any, NoReturn
 
 import torch
@@ -69,6 +70,11 @@ def parse(device: object) -> tuple[str, int | None]:
         return device.type, device.index
     match = _NAME.fullmatch(device) if isinstance(device, str) else None
     return (match[1], None if match[2] is None else int(match[2])) if match else ("", None)
+
+
+def is_index(device: object) -> bool:
+    """Whether torch's C++ takes it for a card's index, as it does NumPy's integers."""
+    return isinstance(device, Integral) and not isinstance(device, bool)
 
 
 def unsupported(feature: str, advice: str = "Run this on a real card") -> NotImplementedError:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import torch
 
 from devloader.settings import SIMULATED_VENDORS
-from devloader.simulator.device import CPU, make_device, parse
+from devloader.simulator.device import CPU, is_index, make_device, parse
 from devloader.simulator.memory import Memory
 from devloader.simulator.races import Copies
 
@@ -48,9 +48,14 @@ class Host:
     def answers_to(self, device_type: str) -> bool:
         return device_type == self.vendor or (device_type == "cuda" and self.answers_to_cuda)
 
+    def parse(self, device: Any) -> tuple[str, int | None]:
+        """The type and index that `device` names. A bare index is one of this host's cards."""
+        named = parse(device)
+        return (self.vendor, int(device)) if not named[0] and is_index(device) else named
+
     def card(self, device: object) -> int | None:
         """The card that `device` names, which starts the runtime. None for the CPU and for torch's other devices."""
-        device_type, index = (self.vendor, device) if type(device) is int else parse(device)
+        device_type, index = self.parse(device)
         if not self.answers_to(device_type):
             if device_type == "cuda":
                 raise no_cuda()
@@ -73,7 +78,9 @@ class Host:
 
     def required_card(self, device: object = None) -> int:
         """As `card`, for the runtime's own functions: None is the current card, and the CPU is an error."""
-        card = self.card(self.vendor if device is None else device)
+        # These are Python on hardware too. They know no integer but `int`, and take NumPy's for None.
+        unnamed = device is None or (not isinstance(device, int) and is_index(device))
+        card = self.card(self.vendor if unnamed else device)
         if card is None:
             raise ValueError(f"Expected a {self.vendor} device, but got: {device}")
         return card

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from devloader.simulator import streams
-from devloader.simulator.device import make_device, refusing
+from devloader.simulator.device import is_index, make_device, refusing
 from devloader.simulator.host import CARDS, Host, running
 from devloader.simulator.memory import Span
 
@@ -36,6 +36,8 @@ def current_device() -> int:
 
 
 def set_device(device: object) -> None:
+    if is_index(device) and not isinstance(device, int):
+        raise ValueError(f"Expected a torch.device with a specified index or an integer, but got:{device}")
     _Selected(device).__enter__()
 
 
@@ -143,6 +145,10 @@ class _Graph:
     __init__ = refusing("graph capture")
 
 
+class _ExternalStream:
+    __init__ = refusing("a stream of another library")
+
+
 def _nothing(*args: object, **kwargs: object) -> None:
     """Stands for housekeeping that a simulated card has no need of."""
 
@@ -178,6 +184,7 @@ _DEVICE_MODULE: dict[str, Callable[..., Any]] = {
     "is_bf16_supported": lambda including_emulation=True: True,
     "get_amp_supported_dtype": lambda: [torch.float16, torch.bfloat16],
     "Stream": streams.Stream,
+    "ExternalStream": _ExternalStream,
     "Event": streams.Event,
     "stream": streams.stream,
     "StreamContext": streams.stream,

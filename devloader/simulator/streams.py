@@ -34,6 +34,11 @@ class _Point:
         return True
 
 
+def _set_handle(point: _Point, kind: str, handle: int) -> None:
+    """`cuda_stream`, `npu_event` and their likes. They tell one from another, and no driver knows them."""
+    vars(point)[f"{running().vendor}_{kind}"] = handle
+
+
 class Stream(_Point):
     _ids = itertools.count()
 
@@ -45,6 +50,7 @@ class Stream(_Point):
         self.priority = priority
         self.stream_id = next(self._ids)
         self._entered: list[Any] = []
+        _set_handle(self, "stream", id(self))
 
     def wait_event(self, event: Event) -> None:
         self.clock.merge(event.clock)
@@ -78,6 +84,7 @@ class Event(_Point):
         self.device = None
         self._timed = enable_timing
         self._recorded_at: float | None = None
+        _set_handle(self, "event", 0)  # the driver makes it when it is first recorded
 
     def record(self, stream: Stream | None = None) -> None:
         stream = current_stream() if stream is None else stream
@@ -85,6 +92,7 @@ class Event(_Point):
             raise RuntimeError(f"Event device {self.device} does not match recording stream's device {stream.device}.")
         self.device, self.clock = stream.device, Clock(stream.clock)
         self._recorded_at, self._polls = time.perf_counter(), 0
+        _set_handle(self, "event", id(self))
 
     def wait(self, stream: Stream | None = None) -> None:
         (current_stream() if stream is None else stream).wait_event(self)
@@ -100,7 +108,9 @@ class Event(_Point):
 def default_stream(device: object = None) -> Stream:
     host = running()
     card = host.required_card(device)
-    return host.default_streams.get(card) or host.default_streams.setdefault(card, Stream(card))
+    if card not in host.default_streams:
+        _set_handle(host.default_streams.setdefault(card, Stream(card)), "stream", 0)
+    return host.default_streams[card]
 
 
 def current_stream(device: object = None) -> Stream:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from devloader.simulator import autograd
-from devloader.simulator.device import CPU, make_device, parse, unsupported
+from devloader.simulator.device import CPU, is_index, make_device, unsupported
 from devloader.simulator.host import Host
 from devloader.simulator.memory import Span, span_of, storage_of
 from devloader.simulator.operations import Call, common_card, operate, run_on, tensors_in
@@ -36,7 +36,7 @@ def cuda(call: Call) -> Any:
 
 def named_card(host: Host, device_type: str, device: object) -> Any:
     """The device that `.cuda(device)`, or its like for `device_type`, means."""
-    card = host.card(f"{device_type}:{device}" if isinstance(device, int) else device or device_type)
+    card = host.card(f"{device_type}:{device}" if is_index(device) else device or device_type)
     if card is None:
         raise RuntimeError(f"Invalid device, must be {device_type} device")
     return host.device(card)
@@ -234,7 +234,7 @@ def _pin(host: Host, tensor: torch.Tensor) -> None:
 def device(call: Call) -> Any:
     """`torch.device`. Naming a device starts nothing, and checks no index."""
     host, name, index = call.host, call.argument(0, "type", call.kwargs.get("device")), call.argument(1, "index")
-    device_type, given = (host.vendor, name) if type(name) is int else parse(name)
+    device_type, given = host.parse(name)
     if not host.answers_to(device_type):
         return call.run()
     if given is not None and index is not None:
@@ -250,7 +250,7 @@ def parse_to(call: Call) -> Any:
     named = call.argument(0, "device")
     if isinstance(named, torch.Tensor):
         return (device_of(call.host, named), *call.run()[1:])
-    if not (type(named) is int or call.host.answers_to(parse(named)[0])):
+    if not call.host.answers_to(call.host.parse(named)[0]):
         return call.run()
     if call.args:
         call.args = (CPU, *call.args[1:])

@@ -239,8 +239,9 @@ def test_jagged_tensors_say_what_they_cannot_do(device, use):
         lambda x: runtime_of(x.device).can_device_access_peer(0, 1),
         lambda x: torch.utils.dlpack.to_dlpack(x),
         lambda x: torch.UntypedStorage(4, device=x.device),
+        lambda x: runtime_of(x.device).ExternalStream(0),
     ],
-    ids=["graph", "fake-tensor", "wrapper", "default-type", "dlpack", "no-cpu-kernel", "runtime", "capsule", "storage"],
+    ids=["graph", "fake", "wrapper", "default-type", "dlpack", "kernel", "runtime", "capsule", "storage", "stream"],
 )
 def test_what_cannot_be_simulated_says_so(device, use):
     with pytest.raises((NotImplementedError, AttributeError), match="devloader cannot simulate"):

@@ -179,6 +179,36 @@ def test_each_thread_has_its_own_current_card(device):
 
 
 @on_simulators
+@pytest.mark.parametrize("index", [np.int64(0), np.uint8(1)])
+def test_a_numpy_integer_names_a_card(device, index):
+    runtime_of(device).set_device(1 - int(index))
+    x = torch.ones(1)
+    made = [x.to(index), x.to(device=index), getattr(x, device.type)(index), torch.ones(1, device=index)]
+    made += [nn.Linear(1, 1).to(index).weight, torch.Generator(index)]
+    made += [torch.Stream(index)] if torch.__version__ >= "2.4" else []
+    assert {each.device for each in made} == {torch.device(index)} == {torch.device(device.type, index)}
+
+
+@on_simulators
+def test_the_runtime_takes_a_numpy_integer_for_no_index(device):
+    runtime = runtime_of(device)
+    assert runtime.current_stream(np.int64(1)).device == device
+    with pytest.raises(ValueError, match="with a specified index or an integer"):
+        runtime.set_device(np.int64(1))
+
+
+@pytest.mark.devices("cuda", "npu-sim", "mlu-sim")
+def test_streams_and_events_have_the_vendors_handles(device):
+    runtime = runtime_of(device)
+    streams = runtime.current_stream(), runtime.Stream(), runtime.Stream()
+    default, first, second = (getattr(stream, f"{device.type}_stream") for stream in streams)
+    assert default == 0 < first != second > 0
+    assert hasattr(streams[0], "cuda_stream") == (device.type == "cuda")
+    unrecorded, recorded = (getattr(e, f"{device.type}_event") for e in (runtime.Event(), streams[1].record_event()))
+    assert unrecorded == 0 < recorded
+
+
+@on_simulators
 @needs_torch("2.7", "torch.accelerator is missing or incomplete")
 def test_the_vendor_neutral_interface(device):
     assert torch.accelerator.current_accelerator() == torch.device(device.type)
