@@ -7,8 +7,9 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_map
 
-from devloader.simulator import autocast
+from devloader.simulator import autocast, autograd
 from devloader.simulator.device import unsupported
 from devloader.simulator.host import Host
 from devloader.simulator.memory import key_of
@@ -88,7 +89,21 @@ def common_card(call: Call, operands: list[torch.Tensor]) -> int | None:
                     "Expected all tensors to be on the same device, but found at least two devices, "
                     f"{call.host.device(cards[0])} and {call.host.device(card)}! (in {call.name})"
                 )
+        mark_crossings(call, operands, first_card(cards))
     return cards[0] if cards else None
+
+
+def mark_crossings(call: Call, operands: list[torch.Tensor], card: int | None) -> None:
+    """`call` runs on `card`. Give each operand from elsewhere a graph node that sends its gradient back there."""
+    copies = {}
+    for tensor in operands:
+        if tensor.requires_grad and (source := call.host.memory.card_of(tensor)) != card:
+            copy = tensor.clone()
+            if copy.grad_fn is not None:
+                autograd.mark_transfer(call.host, copy.grad_fn, source)
+                copies[id(tensor)] = copy
+    if copies:
+        call.args, call.kwargs = tree_map(lambda value: copies.get(id(value), value), (call.args, call.kwargs))
 
 
 def first_card(cards: Iterable[int | None]) -> int | None:

@@ -11,7 +11,7 @@ import torch
 from devloader.simulator import autograd, transfers
 from devloader.simulator.device import CPU, TorchDevice, unsupported
 from devloader.simulator.host import Host
-from devloader.simulator.operations import Call, common_card, first_card, operate, run_on, tensors_in
+from devloader.simulator.operations import Call, common_card, first_card, mark_crossings, operate, run_on, tensors_in
 from devloader.simulator.streams import current_stream
 
 __tracebackhide__ = True
@@ -106,6 +106,15 @@ def _index(call: Call) -> Any:
     # A value that is assigned to a mere slice is copied, from anywhere.
     if any(index.dim() > 0 for index in indices):
         common_card(call, [call.args[0], *tensors_in(call.args[2:3])])
+    elif len(call.args) > 2:
+        mark_crossings(call, tensors_in(call.args[2:3]), card)
+    return run_on(call, card)
+
+
+def _fill(call: Call) -> Any:
+    """The value may be anywhere."""
+    card = _card(call)
+    mark_crossings(call, call.tensors()[1:], card)
     return run_on(call, card)
 
 
@@ -218,9 +227,10 @@ _RULES = _table({
 
     "__getitem__ __setitem__ index_put index_put_": _index,
     # Their other tensors only give sizes, or may be anywhere.
-    "view_as reshape_as expand_as resize_as_ view reshape expand repeat narrow split fill_ "
+    "view_as reshape_as expand_as resize_as_ view reshape expand repeat narrow split "
     "new_empty new_zeros new_ones new_full new_tensor ctc_loss module_load __deepcopy__ "
     "_nested_view_from_jagged": transfers.like_first,
+    "fill_": _fill,
     "tensor_split": _tensor_split,
     "apply_ map_ map2_": _python_loop,
     "lstm gru rnn_tanh rnn_relu": _recurrent,

@@ -10,7 +10,7 @@ from devloader.simulator import autograd
 from devloader.simulator.device import CPU, is_index, make_device, unsupported
 from devloader.simulator.host import Host
 from devloader.simulator.memory import Span, span_of, storage_of
-from devloader.simulator.operations import Call, common_card, operate, run_on, tensors_in
+from devloader.simulator.operations import Call, common_card, mark_crossings, operate, run_on, tensors_in
 from devloader.simulator.streams import current_stream
 
 __tracebackhide__ = True
@@ -120,6 +120,7 @@ def copy_(call: Call) -> Any:
     if not isinstance(source, torch.Tensor) or host.memory.card_of(source) == host.memory.card_of(destination):
         return operate(call)
     _transfer(host, source, destination, call.argument(2, "non_blocking", False))
+    mark_crossings(call, [source], host.memory.card_of(destination))
     return call.run()
 
 

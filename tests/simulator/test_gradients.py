@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.simulator.kit import on_two_vendors
+from tests.simulator.kit import needs_torch, on_two_vendors
 
 pytestmark = on_two_vendors
 
@@ -65,6 +65,51 @@ def test_a_cpu_number_to_start_from_is_taken_and_stays_on_the_cpu(weight):
     weight.sum().backward(number)
     assert number.is_cpu
     assert weight.grad.tolist() == [3, 3]
+
+
+def assigned(here, there):
+    total = here.new_zeros(1)
+    total[0] = there
+    return total.sum() + here
+
+
+@pytest.mark.parametrize(
+    "combine",
+    [
+        lambda here, there: here + there,
+        lambda here, there: there.clone() + here.clone(),
+        lambda here, there: torch.add(here, other=there.expand(1).sum()),
+        lambda here, there: here.clone().add_(there),
+        lambda here, there: here + torch.empty_like(here).copy_(there),
+        lambda here, there: there + torch.empty_like(there).copy_(here),
+        lambda here, there: here + torch.empty_like(here).fill_(there),
+        pytest.param(assigned, marks=needs_torch("2.1", "no mode sees assignment")),
+    ],
+    ids=["add", "results", "keyword", "in-place", "copied-up", "copied-down", "filled", "assigned"],
+)
+def test_each_gradient_of_a_sum_across_devices_goes_to_its_own(device, combine):
+    here, there = torch.ones((), device=device, requires_grad=True), torch.ones((), requires_grad=True)
+    total = combine(here, there)
+    start = torch.full_like(total, 3)
+    gradients = torch.autograd.grad(total, (here, there), start)
+    assert [(each.device, each.item()) for each in gradients] == [(device, 3), (there.device, 3)]
+    assert start.device == total.device
+
+
+def test_second_derivatives_across_devices(device):
+    here, there = torch.tensor(2.0, device=device, requires_grad=True), torch.tensor(3.0, requires_grad=True)
+    first = torch.autograd.grad(here * there, (here, there), create_graph=True)
+    second = torch.autograd.grad(first[0] + first[1], (here, there))
+    assert [each.device for each in first + second] == [device, there.device] * 2
+    assert [each.item() for each in first + second] == [3, 2, 1, 1]
+
+
+def test_the_graph_behind_a_cpu_number_is_on_the_cpu(weight):
+    seen = []
+    number = torch.ones((), requires_grad=True) * 2
+    number.grad_fn.register_hook(lambda _, gradients: seen.append(gradients[0].device.type))
+    (weight + number).sum().backward()
+    assert seen == ["cpu"]
 
 
 def test_a_hook_that_moves_its_gradient(weight):
