@@ -12,10 +12,9 @@ import torch
 import torch.utils.checkpoint
 from torch.utils._device import DeviceContext
 
-from devloader.simulator import autograd, mode, rules, streams, transfers
+from devloader.simulator import autograd, indexing, mode, rules, streams, transfers
 from devloader.simulator.device import CPU, TorchDevice, is_index, parse
 from devloader.simulator.host import Host
-from devloader.simulator.operations import tensors_in
 from devloader.simulator.patches import Patches, impostor
 
 __tracebackhide__ = True
@@ -40,12 +39,14 @@ def install(host: Host, patches: Patches) -> None:
 
     patches.wrap(torch._C._autograd, "_push_saved_tensors_default_hooks", push_hooks)
 
-    # torch prints a tensor in Python, and adds the device itself once it is shown one.
-    def show(original: Callable[..., str], *args: Any, **kwargs: Any) -> str:
+    # These run inside an intercepted call. One prints a tensor, and the other makes the gradient that starts a backward
+    # pass. Both mind the device themselves once they are shown one.
+    def show(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         with mode.turned_on():
             return original(*args, **kwargs)
 
     patches.wrap(torch._tensor_str, "_str", show)
+    patches.wrap(torch.autograd, "_make_grads", show)
 
     # torch.set_default_device wants the bottom of the stack of modes, but what it adds to a call must reach ours.
     def above_ours(original: Callable[..., Any], *args: Any) -> Any:
@@ -86,7 +87,7 @@ def _intercept_the_unseen(host: Host, patches: Patches) -> None:
     if not _modes_see("asarray", 0):
         patches.set(torch, "asarray", mode.intercepted(torch.asarray, transfers.from_data))
     if not _modes_see("Tensor.__getitem__", _SAMPLE, ...):
-        patches.hold(functools.partial(_follow_indexing, host))
+        patches.hold(functools.partial(indexing.follow, host))
 
 
 @functools.cache
@@ -97,26 +98,6 @@ def _modes_see(name: str, *args: object) -> bool:
 
     with Swallow():
         return operator.attrgetter(name)(torch)(*args) is None
-
-
-def _follow_indexing(host: Host) -> object:
-    """Put `tensor[[0, 2]]` on the tensor's card. Patching `__getitem__` would turn tensors into sequences."""
-    key = torch._C.DispatchKey.BackendSelect
-
-    def index(tensor: torch.Tensor, indices: list[torch.Tensor | None]) -> Any:
-        card = host.memory.card_of(tensor)
-        if mode.is_on() and not autograd.in_backward():  # else it may be one of torch's own temporaries
-            rules.check_indices(host, card, tensors_in(indices))
-        # Straight to the next kernel. Excluding this key instead would break the factories that the kernel calls.
-        beneath = torch._C._dispatch_keys(tensor) & torch._C._dispatch_keyset_full_after(key)
-        with torch._C.DisableTorchFunction():
-            result = torch.ops.aten.index.Tensor._op_dk(beneath.highestPriorityTypeId(), tensor, indices)
-        host.memory.place(result, card)
-        return result
-
-    library = torch.library.Library("aten", "IMPL")
-    library.impl("index.Tensor", index, key.name)
-    return library
 
 
 def _checked_state(state: torch.Tensor) -> torch.Tensor:

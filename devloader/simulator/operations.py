@@ -96,7 +96,7 @@ def common_card(call: Call, operands: list[torch.Tensor]) -> int | None:
 def mark_crossings(call: Call, operands: list[torch.Tensor], card: int | None) -> None:
     """`call` runs on `card`. Give each operand from elsewhere a graph node that sends its gradient back there."""
     copies = {}
-    for tensor in operands:
+    for tensor in operands if torch.is_grad_enabled() else ():
         if tensor.requires_grad and (source := call.host.memory.card_of(tensor)) != card:
             copy = tensor.clone()
             if copy.grad_fn is not None:

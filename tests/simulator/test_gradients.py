@@ -60,6 +60,14 @@ def test_a_cpu_gradient_to_start_from(device, weight):
         (weight * 2).backward(torch.ones(2))
 
 
+@pytest.mark.parametrize("shape", [(), (1,), (1, 1)])
+def test_a_loss_of_one_element_needs_no_gradient_to_start_from(device, weight, shape):
+    [gradient] = torch.autograd.grad(weight.sum().reshape(shape), weight)
+    weight.sum().reshape(shape).backward()
+    assert gradient.device == weight.grad.device == device
+    assert gradient.tolist() == weight.grad.tolist() == [1, 1]
+
+
 def test_a_cpu_number_to_start_from_is_taken_and_stays_on_the_cpu(weight):
     number = torch.tensor(3.0)
     weight.sum().backward(number)

@@ -53,6 +53,12 @@ ON_THE_CARD = {
     "cpu-scalar": lambda x: torch.tensor(2.0) * x,
     "cpu-indices": lambda x: x[torch.tensor([0])] + x[[1]] + x[np.array([0])],
     "mask": lambda x: x[x > 0] + x.diag()[:, torch.ones(2, dtype=torch.bool)],
+    "conjugate-index": lambda x: (x * 1j).conj()[x > 0],
+    "negative-index": lambda x: (x * 1j).conj().imag[x.long()],
+    "sparse-row": lambda x: x.diag().to_sparse()[0],
+    "sparse-dense-row": lambda x: x.diag().to_sparse(1)[torch.tensor(1)],
+    "sparse-element": lambda x: x.diag().to_sparse()[0][1],
+    "compressed-row": lambda x: x.diag().to_sparse_csr()[0],
     "named-tuple": lambda x: x.max(0).indices,
     "out": lambda x: torch.zeros(2, out=x),
     "sparse": lambda x: torch.eye(2).to_sparse().to(x.device) @ x + x.diag().to_sparse_csr().to_dense(),
@@ -94,6 +100,19 @@ def test_results_on_the_card(device, make):
 @pytest.mark.parametrize("make", ON_THE_CPU.values(), ids=ON_THE_CPU)
 def test_results_on_the_cpu(device, make):
     assert make(torch.ones(2, device=device)).is_cpu
+
+
+@on_two_vendors
+def test_indexing_a_conjugate_or_sparse_tensor_gives_the_cpus_values_and_errors(device):
+    x = torch.tensor([1j, 2j], device=device, requires_grad=True)
+    second = torch.tensor([1], device=device)
+    picked = x.conj()[second]
+    assert (picked.tolist(), x.conj().imag[second].tolist()) == ([-2j], [-2])
+    assert torch.autograd.grad(picked.imag, x)[0].tolist() == [0, -1j]
+    sparse = torch.eye(2, device=device).to_sparse()
+    assert sparse[1].to_dense().tolist() == [0, 1]
+    with pytest.raises(NotImplementedError, match=r"Could not run 'aten::index\.Tensor'"):
+        sparse[second]
 
 
 @on_cards
