@@ -1,5 +1,6 @@
 """Where tensors end up. Most of these run on a real card too, where there is one."""
 
+import atexit
 import copy
 import gc
 import io
@@ -13,6 +14,10 @@ from torch import nn
 from torch import zeros as imported_earlier
 
 from tests.simulator.kit import needs_torch, on_cards, on_simulators, on_two_vendors, runtime_of
+
+if torch.__version__ < "2.1":
+    # vmap leaves a Library there, whose finalizer prints an error if it runs after torch.library has been torn down.
+    atexit.register(setattr, torch._functorch.vmap, "VMAP_DECOMPOSITIONS_LIB", None)
 
 
 class Subclass(torch.Tensor):
