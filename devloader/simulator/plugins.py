@@ -58,6 +58,9 @@ def _hide_real_cards(host: Host, patches: Patches) -> None:
     for plugin in _REAL_PLUGINS:
         if plugin not in sys.modules and importlib.util.find_spec(plugin):
             patches.set_item(sys.modules, plugin, None)
+    # torch_xla cannot count its devices without starting them, so its mere presence is taken for one.
+    if "torch_xla" in sys.modules or importlib.util.find_spec("torch_xla"):
+        patches.set_item(sys.modules, "torch_xla", None)
     patches.set(torch.backends.mps, "is_available", lambda: False)
     if host.vendor != "cuda":
 

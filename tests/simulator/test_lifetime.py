@@ -114,6 +114,25 @@ def test_dipus_cards_are_hidden(monkeypatch):
     assert devloader.detect().vendor == "dipu"
 
 
+@pytest.mark.parametrize("vendor", VENDORS)
+def test_an_imported_torch_xla_is_hidden(vendor, monkeypatch):
+    monkeypatch.setitem(sys.modules, "torch_xla", SimpleNamespace())
+    monkeypatch.setenv("PJRT_DEVICE", "TPU")
+    before = devloader.detect()
+    with devloader.simulate(vendor):
+        assert devloader.detect().vendor == vendor
+    assert devloader.detect() == before
+    assert sys.modules["torch_xla"] is not None
+
+
+def test_an_installed_torch_xla_is_not_imported_inside(tmp_path, monkeypatch):
+    (tmp_path / "torch_xla.py").write_text("raise SystemError('the real plugin')")
+    monkeypatch.syspath_prepend(tmp_path)
+    with devloader.simulate("cuda"), pytest.raises(ImportError):
+        importlib.import_module("torch_xla")
+    assert "torch_xla" not in sys.modules
+
+
 @pytest.mark.devices("cuda")
 def test_a_real_gpu_works_before_and_after(device):
     if simulator.active():
