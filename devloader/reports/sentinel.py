@@ -53,7 +53,7 @@ class _Sentinel:
         while not readable([self.terms], 0):
             if readable([self.link, self.terms], _TICK_SECONDS) == [self.link]:
                 if not self._hear_beat():
-                    self._amend("died")
+                    self._clear_up("died")
                     return
                 silence = 0.0
             else:
@@ -90,13 +90,16 @@ class _Sentinel:
             fcntl.lockf(self.dumps, fcntl.LOCK_UN)
 
     def _dump_stacks(self) -> list[tuple[str, str]]:
-        self._read_dump(0)
+        # A stopped process would act on the signal as it resumes, when a dump could crash it.
+        if self._status("State").lower().startswith("t"):
+            return []
+        _read_waiting(self.dumps)
         # Linux hands a signal sent to a thread's id to that thread. On the stuck one it would cut a system call short.
         with contextlib.suppress(ProcessLookupError):
             os.kill(self.thread_id, self.dump_signal)
         readable([self.dumps], 2)
         # faulthandler lists the main thread last.
-        threads = [frames(block) for block in reversed(self._read_dump(0.1).split("\n\n"))]
+        threads = [frames(block) for block in reversed(self._read_dump().split("\n\n"))]
         stacks = [
             "\n".join(f'  File "{file}", line {line}, in {function}' for file, line, function in thread)
             for thread in threads
@@ -105,22 +108,41 @@ class _Sentinel:
         others = [stack for stack in stacks[1:] if not any(ours in stack for ours in _OUR_THREADS)]
         return [("Main thread", stacks[0]), *(("Another thread", stack) for stack in others)] if stacks else []
 
-    def _read_dump(self, patience: float) -> str:
+    def _read_dump(self) -> str:
+        """It comes a few bytes at a time. The signal is blocked in the thread for as long as its handler runs."""
         dump = b""
-        while readable([self.dumps], patience) and (part := os.read(self.dumps, 65536)):
+        while True:
+            writing = int(self._status("SigBlk") or "0", 16) >> (self.dump_signal - 1) & 1
+            readable([self.dumps], 0.1)
+            part = _read_waiting(self.dumps)
+            if not part and not (dump and writing):
+                return dump.decode(errors="replace")
             dump += part
-        return dump.decode(errors="replace")
+
+    def _status(self, field: str) -> str:
+        """Of the watchdog thread. Empty once that is gone."""
+        with contextlib.suppress(OSError):
+            status = Path(f"/proc/{self.pid}/task/{self.thread_id}/status").read_text(errors="replace")
+            return status.partition(f"\n{field}:")[2].partition("\n")[0].strip()
+        return ""
 
     def _see_to_termination(self) -> None:
         # A watchdog that can run ends this process before the grace is over.
         deadline = time.perf_counter() + _GRACE_SECONDS
         while (left := deadline - time.perf_counter()) > 0:
             if readable([self.link], left) and not self._hear_beat():
-                self._amend("died")
+                # The pipe is also readable once it has closed.
+                self._clear_up("terminated" if _read_waiting(self.terms) else "died")
                 return
-        self._amend("terminated")
+        self._clear_up("terminated")
         if os.getppid() == self.pid:
             os.kill(self.pid, signal.SIGKILL)
+
+    def _clear_up(self, outcome: str) -> None:
+        self._amend(outcome)
+        if self.report is not None:
+            with contextlib.suppress(OSError):  # There is one if the run was cut off while it was saving.
+                storage.draft_of(Path(self.report), self.pid).unlink()
 
     def _amend(self, outcome: str) -> None:
         """Bring the report that the run last saved up to now."""
@@ -143,6 +165,13 @@ class _Sentinel:
             storage.write(path, report)
             if outcome != "running":
                 announce(summarise_run(report, path))
+
+
+def _read_waiting(pipe: int) -> bytes:
+    try:
+        return os.read(pipe, 1 << 20)
+    except BlockingIOError:
+        return b""
 
 
 def main(orders: str) -> None:

@@ -3,6 +3,9 @@
 Both signals go to `faulthandler`, whose handlers are written in C and need no GIL. Each writes the stacks to a pipe.
 For SIGTERM only the fact of the write matters. A Python handler would never run in a stuck step, and frameworks
 would call it from their own, ending a run that they meant to wind down.
+
+The handlers read every thread's frames without the GIL, and can crash on a thread that is running Python meanwhile.
+Told to read only their own, they would write nothing on a native thread, and the signal would be lost.
 """
 
 from __future__ import annotations
@@ -17,13 +20,20 @@ import socket
 import subprocess
 import sys
 import threading
+import time
 from pathlib import Path
 
 from devloader.reports.pauses import Pause
 
+if sys.platform == "linux":
+    import fcntl
+    import termios
+
 DISARMED, BETWEEN_EPOCHS, IN_EPOCH = b"-", b"b", b"e"
 # faulthandler writes at most 100 frames of a thread, with names of at most 500 characters.
 _MOST_MESSAGE_BYTES = 250_000
+
+_QUIET_POLLS, _POLL_SECONDS = 5, 0.02
 
 _MAIN = "import sys; sys.path.append(sys.argv[1]); from devloader.reports.sentinel import main; main(sys.argv[2])"
 _open_links: set[SentinelLink] = set()
@@ -85,7 +95,15 @@ class SentinelLink:
 
     def wait(self, seconds: float) -> tuple[float, Pause] | None:
         """Sleep until something happens. Returns a pause that the sentinel has explained, and when it began."""
-        readable([self._socket.fileno(), self._terms], seconds)
+        poll = select.poll()
+        poll.register(self._socket, select.POLLIN)
+        poll.register(self._terms, select.POLLIN)
+        poll.poll(seconds * 1000)
+        # SIGTERM's handler wakes this thread and goes on to read its frames. So stay in this one until it has done.
+        written, quiet = bytes(4), 0
+        while any(now := fcntl.ioctl(self._terms, termios.FIONREAD, bytes(4))) and quiet < _QUIET_POLLS:
+            written, quiet = now, quiet + 1 if now == written else 0
+            time.sleep(_POLL_SECONDS)
         try:
             message = self._socket.recv(_MOST_MESSAGE_BYTES)
         except BlockingIOError:
@@ -100,8 +118,6 @@ class SentinelLink:
 
     def claim_report(self) -> None:
         """Wait for the sentinel to finish any news of a stall, and keep it from writing that over the final report."""
-        import fcntl
-
         with contextlib.suppress(OSError):
             fcntl.lockf(self._dumps_in, fcntl.LOCK_EX)  # The pipe is a file that both have open.
 

@@ -61,9 +61,13 @@ def prepare(path: Path) -> None:
             raise ReportError("it exists, and is not a report") from None
 
 
+def draft_of(path: Path, pid: int) -> Path:
+    return path.with_name(f".{path.name}.{pid}.tmp")
+
+
 def write(path: Path, report: Report) -> None:
     """Replace the file in one step, so that a run killed at any moment leaves a whole report."""
-    draft = path.with_name(f".{path.name}.{os.getpid()}.tmp")
+    draft = draft_of(path, os.getpid())
     try:
         draft.write_text(json.dumps(report, default=str) + "\n", encoding="utf-8")
         draft.replace(path)

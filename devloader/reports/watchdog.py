@@ -54,9 +54,10 @@ class Watchdog:
 
     def finish(self, outcome: str, exception: str | None) -> None:
         self._stop.set()
-        if self._link:
-            self._link.wake()
+        if link := self._link:
+            link.wake()
         self._thread.join()
+        self._hear(0)
         self._follow_pause(ending=outcome == "completed")
         if self._link and self._link.terminated():  # The same SIGTERM ended the workers, and their loss the script.
             outcome, exception = "terminated", None
@@ -85,8 +86,7 @@ class Watchdog:
         self._started.wait()
         while True:
             link = self._link
-            if link:
-                self._hear(link.wait(self._tick))
+            self._hear(self._tick)
             if self._stop.wait(0 if link else self._tick):
                 return
             self._follow_pause()
@@ -96,9 +96,9 @@ class Watchdog:
                 self._close_link()
             self._look()
 
-    def _hear(self, news: tuple[float, Pause] | None) -> None:
+    def _hear(self, seconds: float) -> None:
         """Take over a pause that the sentinel explained while this thread could not run."""
-        if news:
+        if self._link and (news := self._link.wait(seconds)):
             self._begin_pause(*news)
             self._told = True
 
@@ -114,6 +114,9 @@ class Watchdog:
             self._file.save(if_due=True)
 
     def _explain(self, since: float, in_epoch: bool) -> None:
+        self._hear(0)  # This thread may have lost the GIL for the whole pause since it last listened.
+        if self._told:
+            return
         frames = sys._current_frames()
         main = frames.pop(threading.main_thread().ident or 0, None)
         has_ended = self._run.progress()[0] > since  # in which case these frames are of what came after

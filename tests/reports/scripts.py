@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import textwrap
+import time
 
 from tests.support import ROOT
 
@@ -13,6 +14,14 @@ import ctypes, os, signal, sys, threading, time
 from pathlib import Path
 from devloader.monitor import Recorder, Setup
 from devloader.reports import observe_run
+
+# A pause is made long by putting the clock forward, so that no delay of a busy host passes for one.
+skipped, clock = [], time.perf_counter
+skip, time.perf_counter = skipped.append, lambda: clock() + sum(skipped)
+
+def wait_until(condition):
+    while not condition():
+        time.sleep(0.01)
 
 def batches(count):
     recorder, now = Recorder("Samples"), time.perf_counter
@@ -28,18 +37,20 @@ def say(word):
 def block(hold_gil=False):
     # Until the test sends a byte. Python's signal handlers do not run meanwhile.
     libc = (ctypes.PyDLL if hold_gil else ctypes.CDLL)(None)
+    skip(0 if hold_gil else 61)  # The sentinel goes by its own count.
     while libc.read(0, ctypes.create_string_buffer(1), 1) < 0 and not hold_gil:
         pass
 
 signal.signal(signal.SIGINT, signal.default_int_handler)  # A job started in the background ignores it.
+{before}
 with observe_run(Path(sys.argv[1]) if sys.argv[1] else None) as run:
 """
 
 
 class Script:
-    def __init__(self, folder, body, *, stall_seconds=60, report=True, env=None):
+    def __init__(self, folder, body, *, stall_seconds=60, report=True, env=None, before=""):
         self.path, file = folder / "run.json", folder / "train.py"
-        file.write_text(_HEAD + textwrap.indent(textwrap.dedent(body), "    "))
+        file.write_text(_HEAD.format(before=textwrap.dedent(before)) + textwrap.indent(textwrap.dedent(body), "    "))
         self.stderr = ""
         self.process = subprocess.Popen(
             [sys.executable, file, self.path if report else ""],
@@ -57,6 +68,14 @@ class Script:
             if words in line:
                 return self
         raise AssertionError(f"The script ended without saying {words!r}:\n{self.stderr}")
+
+    def terminate_once_saved(self):
+        """In between the watchdog's saves, since SIGTERM's handler can crash on a thread that is at work."""
+        while not any("had not ended" in finding["message"] for finding in self.report()["findings"]):
+            time.sleep(0.01)
+        time.sleep(0.02)
+        self.process.terminate()
+        return self
 
     def release(self):
         self.process.stdin.write("x")

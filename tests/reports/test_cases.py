@@ -27,7 +27,7 @@ SLOWDOWN = """
 """
 STUCK_STEP = """
     def compile_kernel():
-        while sick and "stall" not in open(sys.argv[2]).read():
+        while sick and "in compile_kernel" not in open(sys.argv[2]).read():
             time.sleep(0.05)
 
     for step, batch in enumerate(DataLoader(range(3))):
@@ -46,7 +46,7 @@ STUCK_SAMPLE = """
 STUCK_SAMPLER = """
     def shards():
         yield from range(4)
-        while "stall" not in open(sys.argv[2]).read():
+        while "in shards" not in open(sys.argv[2]).read():
             time.sleep(0.05)
 
     list(DataLoader(range(4), sampler=shards(), num_workers=1, multiprocessing_context="fork"))
@@ -70,7 +70,8 @@ UNTRUNCATED = """
     def pad(samples):
         return {"input_ids": torch.nn.utils.rnn.pad_sequence(samples, batch_first=True)}
 
-    for batch in DataLoader(Tokens(), batch_size=4, num_workers=2, collate_fn=pad, multiprocessing_context="fork"):
+    few = range(32, 64)  # too few batches for the waits on a busy host to become a finding
+    for batch in DataLoader(Tokens(), 4, sampler=few, num_workers=2, collate_fn=pad, multiprocessing_context="fork"):
         time.sleep(0.005)
 """
 

@@ -2,12 +2,15 @@
 
 import os
 import signal
+import time
+from pathlib import Path
 
 import pytest
 
 from devloader.reports.pauses import Pause
 
 EXPLAINED = "A long checkpoint looks the same"
+SENTINELS_LEAST_SECONDS = 0.75
 STUCK = """
     def all_reduce():
         say("stuck")
@@ -18,10 +21,15 @@ STUCK = """
 """
 
 
+def stuck(start, hold_gil, batch=0, then=""):
+    body = STUCK.format(hold_gil=hold_gil, batch=batch) + then
+    return start(body, stall_seconds=SENTINELS_LEAST_SECONDS if hold_gil else 60)
+
+
 @pytest.mark.parametrize("hold_gil", [False, True], ids=["native", "holding the GIL"])
 @pytest.mark.parametrize("batch", [0, 3], ids=["first step", "later step"])
 def test_a_stuck_step_is_explained_once_while_it_lasts(start, hold_gil, batch):
-    script = start(STUCK.format(hold_gil=hold_gil, batch=batch), stall_seconds=0.3)
+    script = stuck(start, hold_gil, batch)
     script.wait_for(EXPLAINED).wait_for("in all_reduce")
     assert script.process.poll() is None
     assert script.release().end() == 0
@@ -44,17 +52,15 @@ def test_a_stuck_step_is_explained_without_a_report_and_other_threads_are_shown(
             thread.start()
             thread.join()
     """
-    script = start(body, stall_seconds=0.3, report=False)
+    script = start(body, report=False)
     assert script.wait_for("Thread autograd").wait_for("in backward").release().end() == 0
     assert not script.path.exists()
 
 
 @pytest.mark.parametrize(("hold_gil", "status"), [(False, -signal.SIGTERM), (True, -signal.SIGKILL)])
 def test_sigterm_ends_a_stuck_step_and_the_report_says_where(start, hold_gil, status):
-    body = STUCK.format(hold_gil=hold_gil, batch=0) + "            block(hold_gil=True)\n"
-    script = start(body, stall_seconds=0.3).wait_for(EXPLAINED)
-    script.process.terminate()
-    assert script.end() == status
+    script = stuck(start, hold_gil, then="            block(hold_gil=True)\n").wait_for(EXPLAINED)
+    assert script.terminate_once_saved().end() == status
     report = script.report()
     assert report["outcome"] == "terminated"
     [finding] = report["findings"]
@@ -71,16 +77,15 @@ def test_sigterm_ends_a_stuck_step_and_the_report_says_where(start, hold_gil, st
 def test_a_long_checkpoint_is_told_once_and_is_no_finding(start, loop):
     # The first lasts until it has been explained, and the others somewhat longer.
     body = f"""
-first = []
 def upload():
-    began = time.perf_counter()
-    time.sleep(1.6 * first[0]) if first else os.read(0, 1)
-    first.append(time.perf_counter() - began)
+    wait_until(lambda: all(pause.over for pause in run.pauses))
+    later = bool(skipped)
+    skip(100 if later else 61); time.sleep(0.3) if later else os.read(0, 1)  # One line, and so one place.
 def save_checkpoint():
     upload()
 {loop}
 """
-    script = start(body, stall_seconds=0.3)
+    script = start(body)
     assert script.wait_for(EXPLAINED).release().end() == 0
     assert script.stderr.count(EXPLAINED) == 1
     assert script.report()["findings"] == []
@@ -102,9 +107,13 @@ def test_validation_within_an_epoch_is_no_finding_once_it_has_ended(file, functi
 
 
 def test_a_checkpoint_that_hangs_is_told_although_an_earlier_one_was(start):
-    script = start("for epoch in range(2):\n    list(batches(2))\n    block()", stall_seconds=0.1)
-    script.wait_for(EXPLAINED).release().wait_for(EXPLAINED).process.terminate()
-    script.end()
+    script = start("""
+        for seconds in (61, 600):
+            list(batches(2))
+            wait_until(lambda: all(pause.over for pause in run.pauses))
+            skip(seconds); os.read(0, 1)
+    """)
+    script.wait_for(EXPLAINED).release().wait_for(EXPLAINED).terminate_once_saved().end()
     assert [finding["code"] for finding in script.report()["findings"]] == ["stall"]
 
 
@@ -209,7 +218,58 @@ def test_a_step_that_ends_just_as_it_is_explained_leaves_the_final_report(start)
         time.sleep(0.05)
         sys.stderr = SlowStderr()
     """
-    script = start(body, stall_seconds=0.3)
+    script = start(body, stall_seconds=SENTINELS_LEAST_SECONDS)
     assert script.wait_for(EXPLAINED).release().end() == 0
     assert script.report()["outcome"] == "completed"
     assert sorted(os.listdir(script.path.parent)) == ["run.json", "train.py"]
+
+
+@pytest.mark.parametrize("then", ["ends", "goes on"])
+def test_a_step_that_takes_the_gil_while_the_watchdog_is_awake_is_explained_once(start, then):
+    # The watchdog is held where it has just listened to the sentinel, until the step is over.
+    before = """
+        stepping, held, resumed = threading.Event(), threading.Event(), threading.Event()
+        def hold(frame, event, _):
+            if event == "return" and frame.f_code.co_name == "_hear" and stepping.is_set() and not held.is_set():
+                held.set()
+                wait_until(lambda: resumed.is_set() or frame.f_locals["self"]._stop.is_set())
+        threading.setprofile(hold)
+    """
+    body = f"""
+        for batch in batches(1):
+            stepping.set()
+            held.wait()
+            block(hold_gil=True)
+            if {then == "goes on"}:
+                resumed.set()
+                wait_until(lambda: any(pause.holds_gil for pause in run.pauses))
+    """
+    script = start(body, stall_seconds=SENTINELS_LEAST_SECONDS, before=before)
+    assert script.wait_for(EXPLAINED).release().end() == 0
+    assert script.stderr.count(EXPLAINED) == 1
+    [finding] = script.report()["findings"]
+    assert "holds the GIL" in finding["message"]
+
+
+def test_a_run_killed_while_it_saves_leaves_no_draft(start):
+    script = start("Path.replace = lambda *_: os.kill(os.getpid(), signal.SIGKILL)\nlist(batches(1))")
+    assert script.end() == -signal.SIGKILL
+    assert sorted(os.listdir(script.path.parent)) == ["run.json", "train.py"]
+
+
+def test_a_run_that_vanishes_after_sigterm_was_terminated(start):
+    script = start("""
+        libc = ctypes.PyDLL(None)
+        sys.setswitchinterval(60)  # The watchdog never gets the GIL.
+        libc["raise"](signal.SIGTERM)
+        libc._exit(1)
+    """)
+    assert (script.end(), script.report()["outcome"]) == (1, "terminated")
+
+
+@pytest.mark.slow
+def test_a_stopped_run_is_not_asked_for_its_stacks(start):
+    script = start("for batch in batches(1): os.kill(os.getpid(), signal.SIGSTOP)", stall_seconds=0.3)
+    os.waitpid(script.process.pid, os.WUNTRACED)
+    time.sleep(3 * SENTINELS_LEAST_SECONDS)
+    assert f"ShdPnd:\t{0:016}" in Path(f"/proc/{script.process.pid}/status").read_text()
