@@ -19,7 +19,7 @@ from devloader.doctor.facts import Facts
 from devloader.errors import SettingError
 from devloader.vendors.registry import BACKENDS
 
-_GRACE_SECONDS = 0.3  # for the probe to write its stack and leave
+_GRACE_SECONDS = 1.0  # for the probe to write its stack and leave
 _FRAME = re.compile(r'File "([^<].*)", line (\d+) in ')
 
 
