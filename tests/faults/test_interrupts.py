@@ -1,13 +1,16 @@
 """Ctrl-C: a notebook sends it to the main process alone, a terminal to the whole process group."""
 
+import multiprocessing.connection
 import multiprocessing.util
 import random
 import signal
 import sys
 import threading
 import time
+import traceback
 
 import pytest
+from torch.utils.data import _utils
 
 from tests.faults.interrupting import Interruption, press_ctrl_c
 from tests.faults.kit import (
@@ -27,14 +30,21 @@ from tests.faults.kit import (
     succeeds_or_says,
     wait_for,
 )
-from tests.faults.leftovers import Census, is_running, wait_until, workers
+from tests.faults.leftovers import Census, is_running, process, wait_until, workers
 
 both_ways = pytest.mark.parametrize("whole_group", [False, True], ids=["main", "group"])
 either_life = pytest.mark.parametrize("persistent", [False, True], ids=["fresh", "persistent"])
 
 
 def press_when_stuck(whole_group):
-    threading.Thread(target=lambda: (wait_for("stuck"), press_ctrl_c(whole_group))).start()
+    def main_thread_waits():
+        main = threading.main_thread()
+        names = [frame.f_code.co_name for frame, _ in traceback.walk_stack(sys._current_frames()[main.ident])]
+        return "__next__" in names and process(main.native_id).state == "S"
+
+    threading.Thread(
+        target=lambda: (wait_for("stuck"), wait_until(main_thread_waits), press_ctrl_c(whole_group))
+    ).start()
 
 
 @both_ways
@@ -116,8 +126,10 @@ def test_a_second_press_cuts_the_wait_for_a_stuck_worker_short():
     batches = iter(loader_of(Samples(stuck_in_python, at=INDICES[0]), 1))
     pid = wait_for("stuck")
     sys.unraisablehook = lambda unraisable: None  # Python cannot raise from a finalizer
-    with Interruption(when=lambda frame, number: frame.f_code.co_name == "join"):
+    _utils.MP_STATUS_CHECK_INTERVAL = 3600  # the time that a worker is given to leave
+    with Interruption(when=lambda frame, number: frame.f_code is multiprocessing.connection.wait.__code__) as press:
         del batches
+    assert press.stack
     assert wait_until(lambda: not is_running(pid))
 
 

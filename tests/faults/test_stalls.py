@@ -5,6 +5,7 @@ import os
 import signal
 import threading
 import time
+from contextlib import suppress
 
 import pytest
 
@@ -49,7 +50,8 @@ def once_explained(action, more=0):
 def kill_workers():
     """Spares the test the five seconds that a stuck worker is given."""
     for pid in workers():
-        os.kill(pid, signal.SIGKILL)
+        with suppress(ProcessLookupError):  # the loop stops the rest as soon as one has died
+            os.kill(pid, signal.SIGKILL)
 
 
 def wait_until_stuck():
@@ -127,8 +129,8 @@ def test_a_timeout_error_carries_the_explanation(stuck):
 
 
 def test_a_timeout_after_an_explained_stall_has_the_stack_too():
-    explain_after(STALL)
-    batches = iter(loader_of(Samples(stuck_in_native_code), 1, sampler=FROM_BAD, timeout=3 * STALL))
+    explain_after(0.001)  # far ahead of the timeout, or a main process that wakes late would find both due
+    batches = iter(loader_of(Samples(stuck_in_native_code), 1, sampler=FROM_BAD, timeout=8 * STALL))
     wait_until_stuck()
     text = str(error_of(batches, RuntimeError))
     assert text.count("in stuck_in_native_code") == printed().count("in stuck_in_native_code") == 1, text + printed()

@@ -1,5 +1,6 @@
 """Real memory in real processes, on a made-up clock."""
 
+import gc
 import json
 import math
 import mmap
@@ -16,6 +17,14 @@ from tests.support import output_of
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="memory is read from /proc")
 MB = 2**20
 STRINGS = "[str(n).ljust(400) for n in range(250_000)]"
+
+
+@pytest.fixture(autouse=True)
+def _no_collection():
+    """It would free what earlier tests left, in the middle of a measurement."""
+    gc.disable()
+    yield
+    gc.enable()
 
 
 def resident(megabytes):

@@ -1,9 +1,11 @@
 import gc
 import math
 import os
+import queue
 import threading
 import time
 import traceback
+import types
 import weakref
 
 import pytest
@@ -69,14 +71,13 @@ def test_a_dump_from_faulthandler_is_put_in_the_order_of_a_traceback():
     assert shareable_stack(dump) == '  File "a.py", line 1, in main\n  File "b.py", line 2, in read'
 
 
-def test_a_watch_explains_a_wait_in_the_main_process(capsys):
+def test_a_watch_explains_a_wait_in_the_main_process(monkeypatch):
+    written = queue.SimpleQueue()  # capsys would lose what another thread writes while it is being read
+    monkeypatch.setattr("sys.stderr", types.SimpleNamespace(write=written.put, flush=lambda: None))
     recorder, idle = Recorder("Samples"), Recorder("Idle")
     watches = watched, _ = watch(recorder, 0.01), watch(idle, 0.01)
     watched.thread, watched.sample, watched.since = threading.get_ident(), lambda: "index 3", time.perf_counter()
-    err = ""
-    while "\n" not in err:
-        time.sleep(0.01)
-        err += capsys.readouterr().err
+    err = written.get()
     for each in watches:
         each.close()
     assert f"The main process (pid {os.getpid()}) is loading index 3" in err
