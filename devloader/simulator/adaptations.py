@@ -119,7 +119,7 @@ class _Generator(_TorchGenerator):
         return _generator(self.device).set_state(self.get_state())
 
     def __reduce__(self) -> tuple[Any, ...]:
-        make, _, state = super().__reduce__()  # type: ignore[str-unpack]
+        make, _, state = super().__reduce__()
         return make, (self.device,), state
 
 
