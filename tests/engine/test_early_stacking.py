@@ -1,6 +1,7 @@
 """A worker stacks a new large tensor as soon as its sample is loaded, and nobody can tell."""
 
 import weakref
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ from torch.utils.data import default_collate
 
 from devloader import DataLoader
 from tests.engine.oracle import Made, assert_same, ramp
+from tests.engine.shared_memory import meter
 
 SIZE, BATCH = 300_000, 8  # past the sizes at which it is done
 OPTIONS = {"batch_size": BATCH, "num_workers": 1}
@@ -137,3 +139,30 @@ def test_collate_fn_gets_the_samples_own_tensors():
         return default_collate([sample.resize_(2 * SIZE).fill_(sample[0]) for sample in samples])
 
     assert_same(Made(new, BATCH), collate_fn=lengthen, **OPTIONS)
+
+
+def test_batch_of_new_and_kept_tensors_is_in_its_block_once():
+    shared_bytes = meter()
+    iterator = iter(DataLoader(Made(lambda i: KEPT if i % 2 else new(i), BATCH), **OPTIONS))
+    batch = next(iterator)
+    assert batch[:, 0].tolist() == [-1 if i % 2 else i for i in range(BATCH)]
+    assert shared_bytes() < 1.1 * 4 * SIZE * BATCH
+
+
+def test_dataset_that_stores_tracebacks_does_not_cost_a_block_each_time():
+    errors = []
+
+    def sample(i):
+        try:
+            raise OSError
+        except OSError as error:
+            errors.append(error)
+        return new(i)
+
+    loader = DataLoader(Made(sample, 8 * BATCH), persistent_workers=True, prefetch_factor=1, **OPTIONS)
+    assert [batch[0, 0].item() for batch in loader] == list(range(0, 8 * BATCH, BATCH))
+    [worker] = loader._iterator._workers
+    files = {
+        line.split()[4] for line in Path(f"/proc/{worker.pid}/maps").read_text().splitlines() if "memfd:dev" in line
+    }
+    assert len(files) <= 6

@@ -1,10 +1,12 @@
 """A batch is the user's for ever. Each test keeps batches in one way while many more go through the same loader."""
 
 import copy
+import gc
 import io
 import multiprocessing
 import os
 import pickle
+import sys
 
 import numpy as np
 import pytest
@@ -229,3 +231,18 @@ def test_kept_batches_as_the_next_loaders_dataset(loader):
         assert holds(batch["image"], i)
         batch["image"].fill_(-1)
     assert all(holds(batch["image"], i) for i, batch in enumerate(kept))
+
+
+def test_dropping_a_batch_runs_no_python(loader):
+    """A finalizer would swallow a Ctrl-C that is pending, as one pressed during the step's last operator is."""
+    iterator, calls = iter(loader), []
+    gc.disable()
+    try:
+        for _ in range(BATCHES - 1):
+            batch = next(iterator)
+            sys.setprofile(lambda frame, event, argument: event == "call" and calls.append(frame.f_code))
+            del batch
+            sys.setprofile(None)
+    finally:
+        gc.enable()
+    assert calls == []

@@ -251,17 +251,18 @@ def test_next_batch_is_sent_to_the_card_before_this_step(device, wrap, in_order)
 
 
 @both_routes
-def test_card_that_is_full_ahead_of_time_loses_no_batch(device):
+@pytest.mark.parametrize("wrap", [dict, Holder])
+def test_card_that_is_full_ahead_of_time_loses_no_batch(device, wrap):
     def refuse(name, args, kwargs):
         if name == "to" and args[0].item() == 1:
             raise torch.cuda.OutOfMemoryError("CUDA out of memory")
 
-    dataset = Paced(Made(lambda i: Holder(label=torch.tensor(i)), 4))
+    dataset = Paced(Made(lambda i: wrap(label=torch.tensor(i)), 4))
     iterator = iter(DataLoader(dataset, None, num_workers=1, prefetch_factor=4, device=device))
     dataset.wait_until_sent(2)
     with Driver(refuse):
         next(iterator)
-    assert [batch.label.item() for batch in iterator] == [1, 2, 3]
+    assert [getattr(batch, "__dict__", batch)["label"].item() for batch in iterator] == [1, 2, 3]
 
 
 class Refusing:

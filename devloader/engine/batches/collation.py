@@ -79,7 +79,7 @@ class Collator:
     def _collate(self, column: Sequence[Any]) -> Any:
         first = column[0]
         kind = type(first)
-        if kind is Tensor and self.early is not None and (stack := self.early.stack_of(column)) is not None:
+        if kind is Tensor and self.early is not None and (stack := self.early.finish(column)) is not None:
             return stack
         if kind in self._unseen:
             return self._unseen[kind](column, collate_fn_map=self.functions)
@@ -202,7 +202,7 @@ class _Stacker:
         return theirs(batch, collate_fn_map=collate_fn_map)
 
 
-@functools.lru_cache(maxsize=256)
+@functools.lru_cache(maxsize=256, typed=True)
 def _stacked_dtype(dtype: Any, shape: Sequence[int], strides: Sequence[int], in_worker: bool) -> torch.dtype | None:
     """None unless torch stacks such arrays into a contiguous tensor that has elements."""
     with suppress(TypeError, ValueError):
@@ -241,7 +241,7 @@ def _number_dtypes() -> dict[type, Any]:
     return {int: np.dtype(np.int64), float: np.dtype(np.float64), **{kind: np.dtype(kind) for kind in scalars}}
 
 
-@functools.lru_cache(maxsize=64)
+@functools.lru_cache(maxsize=64, typed=True)  # dtypes that torch tells apart may be equal
 def _torch_dtype(dtype: Any) -> torch.dtype:
     """Raises TypeError or ValueError for one that torch lacks."""
     return torch.from_numpy(np.empty(0, dtype)).dtype

@@ -13,7 +13,6 @@ import sys
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from operator import is_
 from typing import Any
 
 import torch
@@ -29,9 +28,9 @@ _PAUSE_BATCHES = 32  # after one with nothing to stack early
 class EarlyStacks:
     """For a sample that is a tensor, and for the tensors directly in one that is a tuple, a list or a dict."""
 
-    def __init__(self, allocate: Callable[[Sequence[int], torch.dtype], Tensor]) -> None:
-        # By field, until the batch has been collated: its stack, and the rows that stand in the samples.
-        self.stacks: dict[Any, tuple[Tensor, list[Tensor]]] = {}
+    def __init__(self, allocate: Callable[[Sequence[int], torch.dtype], Tensor | None]) -> None:
+        # By field, until the batch has been collated: its stack, and by position the rows that stand in the samples.
+        self.stacks: dict[Any, tuple[Tensor, dict[int, Tensor]]] = {}
         self._allocate = allocate
         self._paused_for = 0
 
@@ -46,14 +45,18 @@ class EarlyStacks:
             samples.append(load_sample(position))
             if self.stacks or position == 0:
                 self._take(samples, count)
-        is_whole = any(len(rows) == count for _, rows in self.stacks.values())
-        self._paused_for = 0 if is_whole else _PAUSE_BATCHES
+        self._paused_for = 0 if self.stacks else _PAUSE_BATCHES
         return samples
 
-    def stack_of(self, column: Sequence[Any]) -> Tensor | None:
+    def finish(self, column: Sequence[Any]) -> Tensor | None:
+        """The stack that was begun for this column, with the tensors that could not be copied early."""
         for stack, rows in self.stacks.values():
-            if len(rows) == len(column) == len(stack) and all(map(is_, rows, column)):
-                return stack
+            if len(column) == len(stack) and all(column[position] is row for position, row in rows.items()):
+                late = [position for position in range(len(column)) if position not in rows]
+                if all(_fits(column[position], stack) for position in late):
+                    for position in late:
+                        stack[position].copy_(column[position])
+                    return stack
         return None
 
     def _take(self, samples: list[Any], count: int) -> None:
@@ -70,21 +73,29 @@ class EarlyStacks:
     def _replace(self, holder: Any, key: Any, field: Any, position: int, count: int) -> None:
         if position == 0 and _is_large(holder[key], count) and _is_unseen(holder, key):
             with suppress(OSError):  # with no room, the ordinary way explains it
-                self.stacks[field] = (self._allocate((count, *holder[key].shape), holder[key].dtype), [])
-        if field in self.stacks and _is_unseen(holder, key):
+                if (made := self._allocate((count, *holder[key].shape), holder[key].dtype)) is not None:
+                    self.stacks[field] = (made, {})
+        if field in self.stacks:
             stack, rows = self.stacks[field]
-            if len(rows) == position and holder[key].dtype == stack.dtype and holder[key].shape == stack.shape[1:]:
-                holder[key] = stack[position].copy_(holder[key])
-                rows.append(holder[key])
+            if _fits(holder[key], stack) and _is_unseen(holder, key):
+                holder[key] = rows[position] = stack[position].copy_(holder[key])
+
+
+def _fits(value: Any, stack: Tensor) -> bool:
+    return _is_ordinary(value) and value.dtype == stack.dtype and value.shape == stack.shape[1:]
+
+
+def _is_ordinary(value: Any) -> bool:
+    return is_plain(value) and not any(getattr(value, "names", ()))
 
 
 def _is_large(tensor: Tensor, count: int) -> bool:
-    nbytes = tensor.numel() * tensor.element_size()
+    nbytes = tensor.numel() * tensor.element_size() if _is_ordinary(tensor) else 0
     return count > 1 and nbytes >= _TENSORS_FROM and nbytes * count >= _BATCHES_FROM
 
 
 def _is_unseen(holder: Any, key: Any) -> bool:
-    return is_plain(holder[key]) and _traits(holder, key) == _traits_when_new()
+    return _traits(holder, key) == _traits_when_new()
 
 
 def _references(holder: Any, key: Any) -> tuple[int, int]:
@@ -99,7 +110,6 @@ def _traits(holder: Any, key: Any) -> tuple[Any, ...]:
     return (
         references,
         tensor._use_count(),
-        any(getattr(tensor, "names", ())),
         _references(storage, 0),
         torch._C._storage_Use_Count(storage[0]._cdata),
         storage[0].resizable(),  # not if the memory is an array's or a file's, or has been lent to NumPy

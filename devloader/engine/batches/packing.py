@@ -1,4 +1,4 @@
-"""A batch as it travels: a pickle of its containers, and beside it the bytes of its tensors and arrays in a block.
+"""A batch as it travels: its containers, usually pickled, and beside them its tensors and arrays in a block.
 
 Each tensor, array or storage in the pickle is a call of `leaf(n)`, and entry n of `Packed.leaves` says how to make it.
 """

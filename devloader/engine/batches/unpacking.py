@@ -26,17 +26,16 @@ _MOST_MAPPINGS = 20_000
 class Unpacker:
     """Makes large leaves as views of the block, and lists those in `views`. Each leaf has a storage of its own."""
 
-    _chunk: Chunk | None = None
-
     def __init__(self, mapping: Mapping | None) -> None:
         if mapping is not None:  # a batch without bytes has no block
             self.mapping = mapping
         self.views = Views()
+        self.chunks: list[Chunk] = []  # that the small ones are copied to
         self.view_from = VIEW_FROM if len(Mapping.alive) < _MOST_MAPPINGS else math.inf
 
     def unpack(self, packed: Packed) -> Any:
         containers, entries, places, _ = packed
-        storages = places and [self._storage(*where) if type(where) is tuple else where for where in places]
+        storages = [self._storage(*where) if type(where) is tuple else where for where in places]
         leaves: list[Any] = []
         for entry in entries:
             if entry[0] == TENSOR:
@@ -63,11 +62,11 @@ class Unpacker:
             return self._view(start, nbytes, dtype, shape, strides)
         if not nbytes:
             return torch.empty_strided(shape, strides, dtype=dtype, device=CPU)
-        chunk, source = self._chunk, self.mapping.address + start
-        while chunk is None or (offset := chunk.copy_in(source, nbytes)) is None:
-            chunk = self._chunk = Chunk(nbytes)
-        tensor = tensor_over(chunk, nbytes, dtype, shape, strides, offset)
-        chunk.storages.append(tensor.untyped_storage()._weak_ref())
+        chunks, source = self.chunks, self.mapping.address + start
+        while not chunks or (offset := chunks[-1].copy_in(source, nbytes)) is None:
+            chunks.append(Chunk(nbytes))
+        tensor = tensor_over(chunks[-1], nbytes, dtype, shape, strides, offset)
+        chunks[-1].storages.append(tensor.untyped_storage()._weak_ref())
         return tensor
 
     def _view(

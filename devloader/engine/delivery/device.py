@@ -83,9 +83,11 @@ class DeviceDelivery(BlockingDeviceDelivery):
             event = self._runtime.Event()
             try:
                 batch = unpacker.unpack(reply.packed)
-            finally:
-                event.record(self._side)
-                self._copying.append((event, reply))
+            except BaseException:
+                self._side.synchronize()  # the reply keeps its block, which no copy may be reading when it is dropped
+                raise
+            event.record(self._side)
+            self._copying.append((event, reply))
 
         def finish() -> Any:
             self._hand_over(event, unpacker.moved)

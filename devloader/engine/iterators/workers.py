@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import itertools
 import math
 import multiprocessing.util
@@ -25,6 +26,7 @@ from devloader.engine.transport.crew import Crew, WorkerLost
 from devloader.engine.transport.reply import Reply
 from devloader.monitor import Activity, describe_wait
 
+_BATCHES_IN_A_LOOP = 3  # the last, the next, and one that a wrapper has read ahead
 _TORN = "An interrupt may have cost this iterator a batch. Iterate over the loader again to start a new epoch."
 _INHERITED = "This iterator belongs to the process that this one was forked from. Iterate over the loader again."
 
@@ -36,6 +38,9 @@ class WorkerIterator(Iterator, _MultiProcessingDataLoaderIter):
 
     def __init__(self, loader: Any, plan: Plan, context: BaseContext) -> None:
         self._context = context
+        # So that their finalizers run in `next()`. Run as the loop drops a batch, they would swallow a Ctrl-C that was
+        # pressed during the step's last operator.
+        self._recent_chunks: collections.deque[object] = collections.deque(maxlen=_BATCHES_IN_A_LOOP)
         self._prepare(loader, plan)
         self._hire(loader)
 
@@ -99,6 +104,7 @@ class WorkerIterator(Iterator, _MultiProcessingDataLoaderIter):
             del self._crew.arrived[reply.task]
             began = perf_counter()
             batch = self._deliver_reply(reply)
+            self._recent_chunks.append(reply.chunks)
         except StopIteration:
             self._end_epoch()
             raise
@@ -151,7 +157,9 @@ class WorkerIterator(Iterator, _MultiProcessingDataLoaderIter):
             upcoming = next(itertools.islice(crew.arrived.values(), place, None), None)
         if upcoming is not None:
             self._begin(upcoming)
-            if upcoming.error is not None and upcoming.error.__traceback__ is not None:
+            if upcoming.block is not None:
+                upcoming.error = None  # nothing is lost yet, and at its turn the card may have room
+            elif upcoming.error is not None and upcoming.error.__traceback__ is not None:
                 blame.postpone(upcoming.error)
         return upcoming is not None
 
@@ -214,6 +222,7 @@ class WorkerIterator(Iterator, _MultiProcessingDataLoaderIter):
         finally:
             self._state.usual_bytes = crew.usual_bytes
             self._task_info = {}
+            self._recent_chunks.clear()
             crew.close()
             self._close_crew.cancel()
 

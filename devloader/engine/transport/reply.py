@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 from devloader.engine.batches.packing import Packed
 from devloader.engine.batches.unpacking import Unpacker
 from devloader.engine.memory.arena import Arena
 from devloader.engine.memory.block import Block
+from devloader.engine.memory.heap import Chunk
 
 
 class Reply:
-    __slots__ = ("_arena", "block", "error", "index", "nbytes", "packed", "seconds", "staged", "task")
+    __slots__ = ("_arena", "block", "chunks", "error", "index", "nbytes", "packed", "seconds", "staged", "task")
 
     def __init__(
         self, arena: Arena, task: int, index: Any, packed: Packed, nbytes: int, seconds: tuple[float, float]
@@ -23,6 +25,7 @@ class Reply:
         self.nbytes = nbytes
         self.seconds = seconds  # to fetch and to collate
         self.block: Block | None = None
+        self.chunks: Sequence[Chunk] = ()  # under its small tensors, once it is unpacked
         self.error: Exception | None = None  # met on receipt or when looking ahead, and raised at this batch's turn
         self.staged: Any = None  # the delivery's, once it has begun on this batch
 
@@ -34,6 +37,7 @@ class Reply:
         # torch does not track copies from memory that it did not pin, so the user must never get registered memory.
         block.unregister()
         unpacker = Unpacker(block.mapping)
+        self.chunks = unpacker.chunks
         try:
             return unpacker.unpack(self.packed)
         finally:

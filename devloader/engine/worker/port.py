@@ -61,7 +61,7 @@ class Port:
             theirs = create_theirs(kind, dataset, batched, collate_fn, drop_last)
             if not hasattr(self, "_collator"):  # after worker_init_fn, which may register functions of its own
                 space = self._workspace
-                self._collator = Collator(space.allocate, True, space.slot, EarlyStacks(space.place))
+                self._collator = Collator(space.allocate, True, space.slot, EarlyStacks(space.allocate_early))
                 # So that a collate_fn which calls default_collate also writes to the block.
                 torch_collate.default_collate_fn_map.update(self._collator.functions)
             self._fetcher = Fetcher(theirs, self._collator, self._status, self._workspace.collating)
@@ -136,9 +136,7 @@ class Port:
         if spoilt:
             workspace.move_out()
         shared = None
-        if by_torch := packed.storages and [
-            (number, where) for number, where in enumerate(packed.storages) if type(where) is not tuple
-        ]:
+        if by_torch := [(number, where) for number, where in enumerate(packed.storages) if type(where) is not tuple]:
             shared = bytes(ForkingPickler.dumps(by_torch))
             for number, _ in by_torch:
                 packed.storages[number] = None

@@ -57,9 +57,13 @@ class Workspace:
     def allocate(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         if size_of(shape, dtype) < _PLACE_FROM or self._collating_thread != threading.get_ident():
             return torch.empty(shape, dtype=dtype, device=CPU)
-        return self.place(shape, dtype)
+        return self._place(shape, dtype)
 
-    def place(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    def allocate_early(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor | None:
+        """None once a tensor has been kept in the block, as a stored traceback keeps the samples loaded so far."""
+        return None if self._outputs_are_kept else self._place(shape, dtype)
+
+    def _place(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         nbytes = size_of(shape, dtype)
         start = self.reserve(nbytes)
         tensor = tensor_over(self._grown().at(start), nbytes, dtype, shape, contiguous_strides(shape))
