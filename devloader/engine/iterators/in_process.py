@@ -58,7 +58,7 @@ class InProcessIterator(Iterator, _SingleProcessDataLoaderIter):
             watch.since = None
         if asked >= self._measure_at or not self._stays_on_host:
             self._nbytes, values = survey(batch)
-            self._measure_at = asked + (values - _FREE_VALUES) * _PAUSE_PER_VALUE
+            self._measure_at = perf_counter() + (values - _FREE_VALUES) * _PAUSE_PER_VALUE
         nbytes = self._nbytes
         fetch, collate = fetcher.seconds if self._plan.own_engine else (perf_counter() - asked, 0.0)
         deliver = 0.0
