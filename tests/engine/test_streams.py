@@ -265,6 +265,22 @@ def test_card_that_is_full_ahead_of_time_loses_no_batch(device, wrap):
     assert [getattr(batch, "__dict__", batch)["label"].item() for batch in iterator] == [1, 2, 3]
 
 
+@both_routes
+def test_drivers_error_ahead_of_time_is_raised_at_its_turn(device):
+    def refuse(name, args, kwargs):
+        if name == "to" and args[0].item() == 1:
+            raise RuntimeError("unspecified launch failure")
+
+    dataset = Paced(Made(torch.tensor, 4))
+    iterator = iter(DataLoader(dataset, None, num_workers=1, prefetch_factor=4, device=device))
+    dataset.wait_until_sent(2)
+    with Driver(refuse):
+        next(iterator)
+    with pytest.raises(RuntimeError, match="launch failure"):
+        next(iterator)
+    assert [batch.item() for batch in iterator] == [2, 3]
+
+
 class Refusing:
     def pin_memory(self):
         raise ZeroDivisionError

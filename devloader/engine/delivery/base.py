@@ -16,6 +16,10 @@ Finish = Callable[[], Any]
 _OUT_OF_MEMORY = re.compile(r"out of memory|bad_alloc|can.?t allocate|failed to (allocate|malloc)", re.IGNORECASE)
 
 
+def is_out_of_memory(error: Exception) -> bool:
+    return isinstance(error, MemoryError) or bool(_OUT_OF_MEMORY.search(str(error)))
+
+
 class Delivery:
     """Leaves batches in ordinary host memory."""
 
@@ -43,7 +47,7 @@ class Delivery:
         """Say what to do about running out of memory, and keep a StopIteration from ending the epoch."""
         if isinstance(error, StopIteration):
             raise blame.stopped_early("A batch's own pin_memory(), to() or unpickling") from error
-        if isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(str(error)):
+        if is_out_of_memory(error):
             blame.extend_message(
                 error,
                 f"There was no {self.memory} memory left for a batch of {nbytes / 1e6:,.1f} MB ({nbytes:,} bytes). "

@@ -14,10 +14,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from devloader.engine.batches import blame
 from devloader.engine.batches.collation import Allocate
 from devloader.engine.batches.tensors import is_dense, is_plain, tensor_over
 from devloader.engine.batches.unpacking import Unpacker
-from devloader.engine.delivery.base import Delivery, Finish
+from devloader.engine.delivery.base import Delivery, Finish, is_out_of_memory
 from devloader.engine.delivery.containers import map_tensors
 from devloader.engine.delivery.copier import Copier, Copies
 from devloader.engine.memory.system import Mapping
@@ -104,6 +105,8 @@ class DeviceDelivery(BlockingDeviceDelivery):
         def finish() -> Any:
             if staged in self._unsent:
                 self._unsent.remove(staged)
+            if staged.errors:
+                raise staged.errors.pop()
             event, moved = staged.sent or self._send(staged)
             self._hand_over(event, list(moved.values()))
 
@@ -118,8 +121,11 @@ class DeviceDelivery(BlockingDeviceDelivery):
         has_two_stages = bool(self._unsent)
         while self._unsent and self._unsent[0].copies.are_done():
             staged = self._unsent.popleft()
-            with suppress(Exception):  # it is tried again at its turn
+            try:
                 staged.sent = self._send(staged)
+            except Exception as error:
+                if not is_out_of_memory(error):  # at its turn the card may have room
+                    staged.errors.append(blame.postpone(error))
         return has_two_stages
 
     def _send(self, staged: _Staged) -> tuple[Any, dict[int, Tensor]]:
@@ -160,6 +166,7 @@ class _Staged:
         self.copies = copies
         self.pinned: dict[int, tuple[Tensor, Tensor]] = {}  # with the original, which keeps its id from being reused
         self.sent: tuple[Any, dict[int, Tensor]] | None = None  # the event to wait for, and the tensors on the card
+        self.errors: list[Exception] = []  # met ahead of its turn
 
     def pin(self, tensor: Tensor) -> Tensor:
         if is_plain(tensor) and is_dense(tensor):

@@ -18,6 +18,7 @@ from torch.utils.data.dataloader import _DatasetKind, _MultiProcessingDataLoader
 
 from devloader.engine.batches import blame
 from devloader.engine.batches.fetching import describe_progress
+from devloader.engine.delivery.base import is_out_of_memory
 from devloader.engine.iterators.base import Iterator, LoaderView
 from devloader.engine.memory import arena
 from devloader.engine.plan import Plan
@@ -157,7 +158,7 @@ class WorkerIterator(Iterator, _MultiProcessingDataLoaderIter):
             upcoming = next(itertools.islice(crew.arrived.values(), place, None), None)
         if upcoming is not None:
             self._begin(upcoming)
-            if upcoming.block is not None:
+            if upcoming.error is not None and upcoming.block is not None and is_out_of_memory(upcoming.error):
                 upcoming.error = None  # nothing is lost yet, and at its turn the card may have room
             elif upcoming.error is not None and upcoming.error.__traceback__ is not None:
                 blame.postpone(upcoming.error)
