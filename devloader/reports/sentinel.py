@@ -56,6 +56,8 @@ class _Sentinel:
                     self._clear_up("died")
                     return
                 silence = 0.0
+            elif self._status("State").lower().startswith("t"):
+                silence = 0.0  # It is stopped, as by a debugger. A dump could crash it as it resumes.
             else:
                 silence += _TICK_SECONDS
                 if self._state != DISARMED and silence >= max(self.stall_seconds, 3 * _TICK_SECONDS):
@@ -75,7 +77,7 @@ class _Sentinel:
     def _explain(self) -> None:
         in_epoch, self._state = self._state == IN_EPOCH, DISARMED
         stacks = self._dump_stacks()
-        if not stacks:  # It is stopped, as by a debugger.
+        if not stacks:
             return
         self._pause = Pause(time.perf_counter() - self._beat_at, stacks, in_epoch, holds_gil=True)
         brief = dataclasses.replace(self._pause, stacks=stacks[:1])
@@ -90,9 +92,6 @@ class _Sentinel:
             fcntl.lockf(self.dumps, fcntl.LOCK_UN)
 
     def _dump_stacks(self) -> list[tuple[str, str]]:
-        # A stopped process would act on the signal as it resumes, when a dump could crash it.
-        if self._status("State").lower().startswith("t"):
-            return []
         _read_waiting(self.dumps)
         # Linux hands a signal sent to a thread's id to that thread. On the stuck one it would cut a system call short.
         with contextlib.suppress(ProcessLookupError):

@@ -107,8 +107,8 @@ class Watchdog:
         under_way = progress > -math.inf  # Start-up may take as long as it likes.
         if under_way and not self._told and time.perf_counter() - progress >= self._limit:
             self._explain(progress, in_epoch)
-        if self._link:
-            self._link.beat(armed=under_way and not self._told, in_epoch=in_epoch)
+        if self._link and under_way:  # A beat from start-up could arrive after the first milestone's, and undo it.
+            self._link.beat(armed=not self._told, in_epoch=in_epoch)
         if self._file:
             self._run.sample_memory()
             self._file.save(if_due=True)

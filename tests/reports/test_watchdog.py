@@ -268,8 +268,39 @@ def test_a_run_that_vanishes_after_sigterm_was_terminated(start):
 
 
 @pytest.mark.slow
-def test_a_stopped_run_is_not_asked_for_its_stacks(start):
-    script = start("for batch in batches(1): os.kill(os.getpid(), signal.SIGSTOP)", stall_seconds=0.3)
+def test_a_stopped_run_is_not_asked_for_its_stacks_until_it_resumes(start):
+    body = """
+        sys.setswitchinterval(60)  # The watchdog never gets the GIL.
+        for batch in batches(1):
+            ctypes.PyDLL(None)["raise"](signal.SIGSTOP)
+            block(hold_gil=True)
+    """
+    script = start(body, stall_seconds=SENTINELS_LEAST_SECONDS)
     os.waitpid(script.process.pid, os.WUNTRACED)
     time.sleep(3 * SENTINELS_LEAST_SECONDS)
     assert f"ShdPnd:\t{0:016}" in Path(f"/proc/{script.process.pid}/status").read_text()
+    script.process.send_signal(signal.SIGCONT)
+    assert script.wait_for(EXPLAINED).release().end() == 0
+
+
+def test_a_first_step_that_begins_while_the_watchdog_is_awake_is_explained(start):
+    # The watchdog is held where it has seen that nothing is under way, until the first batch has come.
+    before = """
+        held, stepping, asleep = threading.Event(), threading.Event(), threading.Event()
+        def hold(frame, event, _):
+            if event == "return" and frame.f_code.co_name == "progress" and frame.f_back.f_code.co_name == "_look":
+                held.set()
+                stepping.wait()
+            elif event == "return" and frame.f_code.co_name == "_look":
+                asleep.set()
+        threading.setprofile(hold)
+    """
+    body = """
+        held.wait()
+        for batch in batches(1):
+            stepping.set()
+            asleep.wait()
+            block(hold_gil=True)
+    """
+    script = start(body, stall_seconds=SENTINELS_LEAST_SECONDS, before=before)
+    assert script.wait_for(EXPLAINED).release().end() == 0
