@@ -39,11 +39,12 @@ def activities(links: list[Link], describe: Describe) -> list[Activity]:
 
 
 def _wait_for_stacks(links: list[Link]) -> None:
-    """They are written line by line, so until each has come and stopped growing."""
+    """They are written line by line, so until each has come as far as the worker loop and stopped growing."""
     deadline, before = time.monotonic() + _STACK_SECONDS, None
     while links and time.monotonic() < deadline:
         time.sleep(0.02)
-        if all(now := [link.stacks() for link in links]) and now == before:
+        now = [link.stacks() for link in links]
+        if now == before and all("in _worker_loop" in stacks for stacks in now):
             return
         before = now
 

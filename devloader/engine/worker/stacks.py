@@ -16,14 +16,15 @@ def serve_stacks(fd: int, status: memoryview) -> None:
     for number in protocol.stack_signals():
         faulthandler.register(number, fd)
     with suppress(RuntimeError):  # no room for a thread, and so no stack in a stall
-        threading.Thread(target=wait_to_be_asked, args=(fd, status), name="devloader-stacks", daemon=True).start()
+        thread = threading.Thread(target=wait_to_be_asked, args=(fd,), name="devloader-stacks", daemon=True)
+        thread.start()
+        status[protocol.STACK_THREAD] = thread.native_id or 0  # from here, as the dataset may keep the GIL from it
 
 
-def wait_to_be_asked(fd: int, status: memoryview) -> None:
+def wait_to_be_asked(fd: int) -> None:
     """The signals are aimed at this thread. On the dataset's they would cut short a native call that is waiting."""
     ask, _ = protocol.stack_signals()
     signal.pthread_sigmask(signal.SIG_BLOCK, [ask, signal.SIGINT, signal.SIGTERM, signal.SIGALRM])
-    status[protocol.STACK_THREAD] = threading.get_native_id()
     while True:
         signal.sigwait([ask])
         faulthandler.dump_traceback(fd)
