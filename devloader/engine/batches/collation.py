@@ -32,7 +32,9 @@ Allocate = Callable[[Sequence[int], torch.dtype], Any]  # gives a Tensor or a Sl
 
 _CONTAINERS = (dict, list, tuple)
 _HUGE_PAGES_FROM = 4 << 20
-_THREADS_HELP_FROM = 1 << 20
+# Outside a worker torch has threads, which NumPy lacks. They help with a gather of this many bytes, and with stacking
+# samples of this many.
+_THREADED_GATHER, _THREADED_SAMPLE = 1 << 20, 128 << 10
 _FEWEST_NUMBERS = 24  # outside a worker, torch.tensor is as quick for fewer
 _STACK_OUT_FROM = 64 << 10  # outside a worker, smaller results are not worth checking every sample for
 
@@ -121,7 +123,7 @@ class Collator:
         count, shape = len(rows) // 4, tuple(tensor.shape)
         out, width = self._allocate((count, *shape[1:]), tensor.dtype), size_of(shape[1:], tensor.dtype)
         # On one thread NumPy is quicker, unless it has to check the indices: it then buffers the result.
-        if HAS_NUMPY and width and tensor.is_contiguous() and (self._in_worker or count * width < _THREADS_HELP_FROM):
+        if HAS_NUMPY and width and tensor.is_contiguous() and (self._in_worker or count * width < _THREADED_GATHER):
             index = np.frombuffer(rows, np.uint32)  # so that a negative one is too large
             if index[index.argmax()] < shape[0]:
                 _array_on(tensor, (shape[0], width), "B").take(index, 0, _array_on(out, (count, width), "B"), "clip")
@@ -181,6 +183,8 @@ class _Stacker:
             and _is_stock(collate_fn_map.get(Tensor))  # which torch would pass the arrays on to
             and not _active_modes()
         ):
+            if not self._in_worker and first.nbytes >= _THREADED_SAMPLE and torch.get_num_threads() > 1:
+                return self._stack_tensors(list(map(torch.from_numpy, batch)), collate_fn_map=collate_fn_map)
             out = self._allocate((count, *first.shape), dtype)
             rows = _array_on(out, (count * len(first), *first.shape[1:]), first.dtype)
             try:
