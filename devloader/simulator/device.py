@@ -77,6 +77,11 @@ def is_index(device: object) -> bool:
     return isinstance(device, Integral) and not isinstance(device, bool)
 
 
+def is_foreign_index(device: object) -> bool:
+    """One that torch's Python does not take for an index, since it knows no integer but `int`."""
+    return is_index(device) and not isinstance(device, int)
+
+
 def unsupported(feature: str, advice: str = "Run this on a real card") -> NotImplementedError:
     return NotImplementedError(f"devloader cannot simulate {feature}. {advice}.")
 

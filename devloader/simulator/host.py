@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import torch
 
 from devloader.settings import SIMULATED_VENDORS
-from devloader.simulator.device import CPU, is_index, make_device, parse
+from devloader.simulator.device import CPU, is_foreign_index, is_index, make_device, parse
 from devloader.simulator.memory import Memory
 from devloader.simulator.races import Copies
 
@@ -78,8 +78,8 @@ class Host:
 
     def required_card(self, device: object = None) -> int:
         """As `card`, for the runtime's own functions: None is the current card, and the CPU is an error."""
-        # These are Python on hardware too. They know no integer but `int`, and take NumPy's for None.
-        unnamed = device is None or (not isinstance(device, int) and is_index(device))
+        # These are Python on hardware too. They take NumPy's integers for None.
+        unnamed = device is None or is_foreign_index(device)
         card = self.card(self.vendor if unnamed else device)
         if card is None:
             raise ValueError(f"Expected a {self.vendor} device, but got: {device}")

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from devloader.simulator import streams
-from devloader.simulator.device import is_index, make_device, refusing
+from devloader.simulator.device import is_foreign_index, make_device, refusing
 from devloader.simulator.host import CARDS, Host, running
 from devloader.simulator.memory import Span
 
@@ -36,7 +36,7 @@ def current_device() -> int:
 
 
 def set_device(device: object) -> None:
-    if is_index(device) and not isinstance(device, int):
+    if is_foreign_index(device):
         raise ValueError(f"Expected a torch.device with a specified index or an integer, but got:{device}")
     _Selected(device).__enter__()
 

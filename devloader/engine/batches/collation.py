@@ -22,7 +22,7 @@ from torch.utils.data._utils import collate as torch_collate
 from devloader.engine.batches.early_stacking import EarlyStacks
 from devloader.engine.batches.indices import Rows
 from devloader.engine.batches.placing import Slot
-from devloader.engine.batches.tensors import CPU, contiguous_strides, is_plain, size_of
+from devloader.engine.batches.tensors import CPU, active_modes, contiguous_strides, is_plain, size_of
 from devloader.engine.memory.system import Memory, advise
 
 if HAS_NUMPY:
@@ -39,8 +39,6 @@ _FEWEST_NUMBERS = 24  # outside a worker, torch.tensor is as quick for fewer
 _STACK_OUT_FROM = 64 << 10  # outside a worker, smaller results are not worth checking every sample for
 
 _get_strides, _get_dtype = attrgetter("strides"), attrgetter("dtype")
-# A mode such as torch.set_default_device changes what torch's functions return.
-_active_modes = torch._C._len_torch_function_stack
 
 
 def allocate_on_heap(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
@@ -67,8 +65,8 @@ class Collator:
         self._allocate = allocate_unseen or allocate
         self._containers = _stock_containers()
         self.functions = _Stacker(allocate, in_worker).functions()
-        self._unseen = _Stacker(self._allocate, in_worker).functions()
-        self.early = early if self._is_stock() else None
+        self._unseen = _Stacker(allocate_unseen, in_worker).functions() if allocate_unseen else self.functions
+        self.early = early if self._is_left_to_torch() else None
 
     def collate(self, samples: Any) -> Any:
         if type(samples) is list:
@@ -93,7 +91,7 @@ class Collator:
             raise ValueError("the samples differ in length")
         return [self._collate(inner) for inner in zip(*column)]
 
-    def _is_stock(self) -> bool:
+    def _is_left_to_torch(self) -> bool:
         """Whether the user has left tensors and the built-in containers to torch."""
         return _is_stock(self.functions.get(Tensor)) and len(self._containers) == len(_CONTAINERS)
 
@@ -101,7 +99,7 @@ class Collator:
         """Whether collating rows of `dataset` comes to one gather from each of its tensors."""
         return (
             type(dataset) is TensorDataset
-            and self._is_stock()
+            and self._is_left_to_torch()
             and all(
                 isinstance(tensor, Tensor)
                 and is_plain(tensor)
@@ -112,7 +110,7 @@ class Collator:
 
     def gather(self, dataset: TensorDataset, rows: Rows) -> list[Any] | None:
         """None for indices that only the dataset can judge, such as negative ones."""
-        if _active_modes() or not all(map(is_plain, dataset.tensors)):
+        if active_modes() or not all(map(is_plain, dataset.tensors)):
             return None
         try:
             return [self._gather(tensor, rows) for tensor in dataset.tensors]
@@ -181,7 +179,7 @@ class _Stacker:
             and countOf(map(len, batch), len(first)) == count
             and collate_fn_map is not None
             and _is_stock(collate_fn_map.get(Tensor))  # which torch would pass the arrays on to
-            and not _active_modes()
+            and not active_modes()
         ):
             if not self._in_worker and first.nbytes >= _THREADED_SAMPLE and torch.get_num_threads() > 1:
                 return self._stack_tensors(list(map(torch.from_numpy, batch)), collate_fn_map=collate_fn_map)
@@ -196,7 +194,7 @@ class _Stacker:
 
     def _stack_numbers(self, theirs: Callable[..., Any], batch: Sequence[Any], *, collate_fn_map: Any = None) -> Any:
         is_worth_it = (self._in_worker or len(batch) >= _FEWEST_NUMBERS) and type(batch) in (list, tuple)
-        if is_worth_it and len(set(map(type, batch))) == 1 and not _active_modes():
+        if is_worth_it and len(set(map(type, batch))) == 1 and not active_modes():
             dtype = _number_dtypes().get(type(batch[0]))
             if dtype is not None:
                 with suppress(OverflowError, TypeError):

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.utils.data._utils import HAS_NUMPY
 
 from devloader.engine.batches.tensors import DTYPE_CODES, DTYPES, contiguous_strides, span_of, tensor_over
-from devloader.engine.memory.system import Memory
+from devloader.engine.memory.system import ALIGNMENT, Memory, aligned
 
 if HAS_NUMPY:
     import numpy as np
@@ -23,7 +23,6 @@ ARRAY = 1  # start, nbytes, dtype, shape, order
 VIEW = 2  # storage, dtype, shape, strides, offset
 STORAGE = 3  # storage
 
-ALIGNMENT = 64
 _SLACK = 64 << 10  # bytes that are quicker to copy than to think about
 
 
@@ -55,10 +54,6 @@ class Space(Protocol):
     def start_of(self, storage: torch.UntypedStorage) -> int | None: ...
 
     def is_worth_sharing(self, storage: torch.UntypedStorage) -> bool: ...
-
-
-def aligned(nbytes: int) -> int:
-    return -(-nbytes // ALIGNMENT) * ALIGNMENT
 
 
 class _Group:
@@ -131,7 +126,7 @@ class Placer:
             self._copies.append((start, tensor.data_ptr(), span))
         else:
             start += tensor.data_ptr() - storage.data_ptr()
-        self._leaves[number] = (TENSOR, start, span, DTYPE_CODES[tensor.dtype], tuple(tensor.shape), tensor.stride())
+        self._leaves[number] = (TENSOR, start, span, *_layout(tensor))
 
     def _group(self, storage: torch.UntypedStorage) -> _Group:
         key = storage._cdata

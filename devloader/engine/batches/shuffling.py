@@ -13,6 +13,7 @@ import torch
 from torch.utils.data import BatchSampler, RandomSampler
 
 from devloader.engine.batches.indices import COMPACT_FROM, Rows
+from devloader.engine.batches.tensors import active_modes
 from devloader.engine.memory.system import Memory
 
 _FEWEST_SAMPLES = 2048
@@ -33,7 +34,7 @@ class QuickBatchSampler:
             type(sampler) is RandomSampler
             and not sampler.replacement
             and _FEWEST_SAMPLES <= sampler.num_samples == len(sampler.data_source) < 2**31
-            and not torch._C._len_torch_function_stack()  # such as torch.set_default_device
+            and not active_modes()
             and _draws_alike(BatchSampler.__iter__, RandomSampler.__iter__)
         ):
             return _shuffle(self._theirs, sampler)

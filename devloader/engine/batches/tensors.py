@@ -14,6 +14,9 @@ CPU = torch.device("cpu")
 DTYPES = sorted({value for value in vars(torch).values() if isinstance(value, torch.dtype)}, key=str)
 DTYPE_CODES = {dtype: code for code, dtype in enumerate(DTYPES)}
 
+# A mode such as torch.set_default_device changes what torch's functions return.
+active_modes = torch._C._len_torch_function_stack
+
 
 def is_plain(tensor: Tensor) -> bool:
     """Whether its dtype, shape, strides and host memory are all there is to it."""

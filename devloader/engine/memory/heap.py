@@ -9,9 +9,9 @@ from __future__ import annotations
 import collections
 import ctypes
 
+from devloader.engine.memory.system import ALIGNMENT, aligned
 from devloader.engine.memory.views import WeakStorages
 
-_ALIGNMENT = 64  # as torch's own, on which the rounding in some kernels depends
 _LEAST_BYTES = 4096  # tiny tensors share this much, which is the least that torch's loader keeps for each
 
 
@@ -22,9 +22,9 @@ class Chunk(bytearray):
 
     def __init__(self, nbytes: int) -> None:
         self.storages = WeakStorages()
-        super().__init__(max(nbytes, _LEAST_BYTES) + _ALIGNMENT)
+        super().__init__(max(nbytes, _LEAST_BYTES) + ALIGNMENT)
         self._address = ctypes.addressof(ctypes.c_char.from_buffer(self))
-        self._next = -self._address % _ALIGNMENT
+        self._next = -self._address % ALIGNMENT
         if _abandoned:
             release_abandoned(most=2)
 
@@ -34,7 +34,7 @@ class Chunk(bytearray):
         if offset + nbytes > len(self):
             return None
         ctypes.memmove(self._address + offset, source, nbytes)
-        self._next += nbytes + -nbytes % _ALIGNMENT
+        self._next += aligned(nbytes)
         return offset
 
     def __del__(self) -> None:

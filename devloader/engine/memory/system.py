@@ -18,6 +18,7 @@ from devloader.engine.memory.huge_pages import HUGE_PAGE
 MAP_POPULATE = 0x8000  # in the mmap module from Python 3.10
 _MAP_FIXED = 0x10
 _MFD_CLOEXEC = 1
+ALIGNMENT = 64  # of a tensor's memory, as in torch: the rounding in some kernels depends on it
 
 # `Memory.from_address(a)` is a buffer of whatever lies at `a`. ctypes would build a new type for each exact length.
 Memory: Any = ctypes.c_ubyte * (sys.maxsize // 2)
@@ -67,6 +68,10 @@ def memory_file() -> Descriptor:
 
 def whole_pages(nbytes: int, page: int = mmap.PAGESIZE) -> int:
     return -(-nbytes // page) * page
+
+
+def aligned(nbytes: int) -> int:
+    return -(-nbytes // ALIGNMENT) * ALIGNMENT
 
 
 def advise(address: int, nbytes: int, advice: int) -> None:

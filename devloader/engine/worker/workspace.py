@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from devloader.engine.batches.placing import Slot, aligned
+from devloader.engine.batches.placing import Slot
 from devloader.engine.batches.tensors import CPU, contiguous_strides, size_of, tensor_over
 from devloader.engine.memory.block import Block
 from devloader.engine.memory.limits import explain_no_memory, fits_in_dev_shm
-from devloader.engine.memory.system import Descriptor, Mapping
+from devloader.engine.memory.system import Descriptor, Mapping, aligned
 
 # A smaller tensor is quicker made on the heap and copied.
 _PLACE_FROM = 32 << 10
